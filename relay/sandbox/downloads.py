@@ -1,0 +1,126 @@
+"""Programs from conda-forge and jars from Maven Central, fetched once into a cache."""
+
+import asyncio
+import fcntl
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from relay.sandbox.process import SandboxError, Workspace
+
+OLDEST_JAVA = 17
+COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+POM = """<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>sandbox</groupId><artifactId>sandbox</artifactId><version>0</version>
+  <dependencies>{}</dependencies>
+</project>
+"""
+DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>"
+
+console = Console(stderr=True, markup=False, highlight=False)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("RELAY_SANDBOX_CACHE"):
+        return Path(chosen).absolute()
+    # Root's PostgreSQL runs as an unprivileged user, who cannot enter root's home.
+    if os.geteuid() == 0:
+        return platformdirs.site_cache_path("outbox-relay")
+    return platformdirs.user_cache_path("outbox-relay")
+
+
+def _cached(wanted: tuple[str, ...], label: str, fill: Callable[[Path], None]) -> Path:
+    """Filled in place, as conda's programs embed their path; a marker tells whole from interrupted."""
+    digest = hashlib.sha256(" ".join(wanted).encode()).hexdigest()[:8]
+    folder = cache_folder() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', label)}-{digest}"
+    complete = folder / ".complete"
+    if complete.exists():
+        return folder
+    umask = os.umask(0o022)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not complete.exists():
+                console.print(f"Downloading {label} into {folder.parent} (first time only)", soft_wrap=True)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                complete.touch()
+    except OSError as error:
+        raise SandboxError(
+            f"Could not fill the cache: {error}. RELAY_SANDBOX_CACHE chooses another folder."
+        ) from error
+    finally:
+        os.umask(umask)
+    return folder
+
+
+def conda_package(*specs: str) -> Path:
+    """The prefix that holds these conda-forge packages, such as "postgresql=16"; programs are in bin/."""
+
+    async def install(prefix: Path) -> None:
+        import rattler  # Slow to load, and needed only on the first run.
+
+        gateway = rattler.Gateway(cache_dir=prefix.parent / "conda-index", show_progress=console.is_terminal)
+        try:
+            records = await rattler.solve(
+                ["conda-forge"], specs, gateway=gateway, virtual_packages=rattler.VirtualPackage.detect()
+            )
+            await rattler.install(
+                records, prefix, cache_dir=prefix.parent / "conda-packages", show_progress=console.is_terminal
+            )
+        except Exception as error:  # rattler's errors share no base class.
+            raise SandboxError(f"Could not get {', '.join(specs)} from conda-forge: {error}") from error
+
+    return _cached(specs, specs[0], lambda prefix: asyncio.run(install(prefix)))
+
+
+@functools.cache
+def java_home() -> Path:
+    candidates = [shutil.which("java")]
+    if home := os.environ.get("JAVA_HOME"):
+        candidates.insert(0, shutil.which("java", path=Path(home, "bin")))
+    for java in filter(None, candidates):
+        asked = subprocess.run(
+            [java, "-XshowSettings:properties", "-version"], capture_output=True, text=True
+        )
+        found = dict(re.findall(r"(java\.home|java\.specification\.version) = (.+)", asked.stderr))
+        if float(found.get("java.specification.version", 0)) >= OLDEST_JAVA:
+            return Path(found["java.home"])
+    return conda_package("openjdk=21") / "lib" / "jvm"
+
+
+def maven_artifacts(*coordinates: str) -> Path:
+    """The folder of jars that holds these "group:artifact:version" and all they need at run time."""
+
+    def resolve(folder: Path) -> None:
+        env = {**os.environ, "JAVA_HOME": str(java_home())}
+        maven = shutil.which("mvn") or conda_package("maven=3", "openjdk=21") / "bin" / "mvn"
+        columns = SpinnerColumn(), TextColumn("{task.completed} files fetched"), TimeElapsedColumn()
+        with (
+            Workspace() as workspace,
+            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        ):
+            dependencies = "".join(DEPENDENCY.format(*each.split(":")) for each in coordinates)
+            workspace.write("pom.xml", POM.format(dependencies))
+            options = ["--batch-mode", "-DincludeScope=runtime", f"-DoutputDirectory={folder}"]
+            process = workspace.start("Maven", [maven, *options, COPY_DEPENDENCIES], env=env)
+            task = progress.add_task("", total=None)
+            while process.returncode is None:
+                progress.update(task, completed=process.log.read_bytes().count(b"Downloaded from"))
+                time.sleep(0.2)
+            process.check_success()
+
+    return _cached(coordinates, " ".join(coordinates[0].split(":")[1:]), resolve)
