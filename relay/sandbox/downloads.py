@@ -7,6 +7,8 @@ import hashlib
 import os
 import re
 import shutil
+import ssl
+import struct
 import subprocess
 import time
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from relay.sandbox.process import SandboxError, Workspace
 
 OLDEST_JAVA = 17
+JAVA_AND_MAVEN = ("openjdk=21", "maven=3")
 COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 POM = """<project>
   <modelVersion>4.0.0</modelVersion>
@@ -84,7 +87,7 @@ def conda_package(*specs: str) -> Path:
         except Exception as error:  # rattler's errors share no base class.
             raise SandboxError(f"Could not get {', '.join(specs)} from conda-forge: {error}") from error
 
-    return _cached(specs, specs[0], lambda prefix: asyncio.run(install(prefix)))
+    return _cached(specs, " and ".join(specs).replace("=", " "), lambda prefix: asyncio.run(install(prefix)))
 
 
 @functools.cache
@@ -99,7 +102,23 @@ def java_home() -> Path:
         found = dict(re.findall(r"(java\.home|java\.specification\.version) = (.+)", asked.stderr))
         if float(found.get("java.specification.version", 0)) >= OLDEST_JAVA:
             return Path(found["java.home"])
-    return conda_package("openjdk=21") / "lib" / "jvm"
+    return conda_package(*JAVA_AND_MAVEN) / "lib" / "jvm"
+
+
+def _machine_trust_options(store: Path) -> str:
+    """A downloaded Java knows only public authorities, so it fails behind a company's proxy or mirror.
+
+    This gives it the authorities that the machine trusts, as a JKS file: keytool would need a run for each.
+    """
+    authorities = ssl.create_default_context().get_ca_certs(binary_form=True)
+    if not authorities:
+        return ""
+    content = struct.pack(">III", 0xFEEDFEED, 2, len(authorities))
+    for number, certificate in enumerate(authorities):
+        content += struct.pack(">IH6sQH5sI", 2, 6, b"%06d" % number, 0, 5, b"X.509", len(certificate))
+        content += certificate
+    store.write_bytes(content)  # Opened without a password, it needs no closing digest.
+    return f"-Djavax.net.ssl.trustStore={store.name} -Djavax.net.ssl.trustStoreType=JKS"
 
 
 def maven_artifacts(*coordinates: str) -> Path:
@@ -107,12 +126,15 @@ def maven_artifacts(*coordinates: str) -> Path:
 
     def resolve(folder: Path) -> None:
         env = {**os.environ, "JAVA_HOME": str(java_home())}
-        maven = shutil.which("mvn") or conda_package("maven=3", "openjdk=21") / "bin" / "mvn"
+        maven = shutil.which("mvn") or conda_package(*JAVA_AND_MAVEN) / "bin" / "mvn"
         columns = SpinnerColumn(), TextColumn("{task.completed} files fetched"), TimeElapsedColumn()
         with (
             Workspace() as workspace,
             Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
         ):
+            if java_home().is_relative_to(cache_folder()):
+                trust = _machine_trust_options(workspace.path / "authorities.jks")
+                env["MAVEN_OPTS"] = f"{trust} {env.get('MAVEN_OPTS', '')}"
             dependencies = "".join(DEPENDENCY.format(*each.split(":")) for each in coordinates)
             workspace.write("pom.xml", POM.format(dependencies))
             options = ["--batch-mode", "-DincludeScope=runtime", f"-DoutputDirectory={folder}"]
