@@ -42,4 +42,4 @@ def demo() -> None:
         from relay.sandbox.demo import orders
 
         if not orders.run():
-            raise click.ClickException("The demo's checks failed.")
+            raise click.ClickException("The demo found the faults counted above.")

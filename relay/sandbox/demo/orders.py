@@ -1,0 +1,87 @@
+"""Orders go from one database to another, while a publisher and then the sink are killed."""
+
+import time
+
+from relay.sandbox.demo import audit
+from relay.sandbox.demo.service import STATUSES, OrderService
+from relay.sandbox.demo.stage import Connection, Stage, count, staged
+
+TOPIC = "outbox.event.order"
+PUBLISHERS = ("publisher-1", "publisher-2")
+SINK = ("sink", "order-view", "--topic", TOPIC)
+EVENTS_BETWEEN_CRASHES = 1000
+
+WAITING_TO_MARK = """
+SELECT application_name FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE relation = 'outbox'::regclass AND NOT granted AND application_name = ANY(%s)
+"""
+HISTORY = "SELECT order_id, status, event_id FROM order_history"
+INBOX = "SELECT payload->>'orderId', payload->>'status', event_id FROM inbox_events ORDER BY id"
+
+
+def run() -> bool:
+    """True if the verdict is clean."""
+    with staged() as stage:
+        source_url, target_url = stage.create_database("orders"), stage.create_database("order_view")
+        source, target = stage.connect(source_url), stage.connect(target_url)
+        stage.create_topics(TOPIC)
+        for name in PUBLISHERS:
+            stage.start(name, source_url, "publish")
+        stage.start("sink", target_url, *SINK)
+        stage.say(f"Two publishers and a sink carry: orders -> {TOPIC} -> order_view")
+
+        def delivered() -> int:
+            return count(target, "SELECT count(*) FROM inbox_events")
+
+        def let_events_flow() -> None:
+            goal = delivered() + EVENTS_BETWEEN_CRASHES
+            stage.wait_until(lambda: delivered() >= goal, "events to be delivered")
+
+        counters = {
+            "written": lambda: count(source, "SELECT count(*) FROM outbox"),
+            "published": lambda: count(source, "SELECT count(published_at) FROM outbox"),
+            "delivered": delivered,
+        }
+        with stage.showing(counters), OrderService(stage.connect(source_url)) as service:
+            stage.say(f"Orders move through {', '.join(STATUSES)}; some transactions roll back")
+            let_events_flow()
+            stage.wait_until(lambda: _kill_a_publisher(stage, source), "a publisher to be caught mid-batch")
+            let_events_flow()
+            stage.kill("sink")
+            stage.start("sink", target_url, *SINK)
+            stage.say("A new sink takes over when the dead one's session has timed out")
+            let_events_flow()
+
+        stage.say("The last order is written; draining, then comparing both databases and the topic")
+        for name in list(stage.daemons):
+            stage.stop(name)
+        stage.run(source_url, "publish", "--drain")
+        stage.run(target_url, *SINK, "--drain")
+        return _judge(stage, source, target, service.rolled_back)
+
+
+def _kill_a_publisher(stage: Stage, source: Connection) -> bool:
+    """At the worst moment, which a brief lock on the outbox holds still: sent to Kafka, not yet marked."""
+    with source.transaction():
+        source.execute("LOCK TABLE outbox IN SHARE MODE")
+        time.sleep(0.1)
+        caught = source.execute(WAITING_TO_MARK, [list(PUBLISHERS)]).fetchone()
+        if caught:
+            stage.kill(caught[0], ", after it sent a batch and before it marked it as published")
+    return caught is not None
+
+
+def _judge(stage: Stage, source: Connection, target: Connection, rolled_back: int) -> bool:
+    written = [audit.Change(*row) for row in source.execute(HISTORY)]
+    inbox = [audit.Change(*row) for row in target.execute(INBOX)]
+    topic = audit.read_topic(stage.brokers, TOPIC)
+    figures = {
+        "orders": len({change.order for change in written}),
+        "rolled back": rolled_back,
+        "written": len(written),
+        "in the topic": len(topic),
+        "repeats dropped": len(topic) - len(set(topic)) - (len(inbox) - len(set(inbox))),
+        "delivered": len(inbox),
+    }
+    claim = "every committed event arrived once, in its order's sequence."
+    return stage.verdict(figures, audit.faults(written, topic, inbox), claim)
