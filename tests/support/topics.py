@@ -34,7 +34,7 @@ class Topics:
     def __init__(self, brokers, properties=None):
         self.brokers = brokers
         self.client_properties = {"bootstrap.servers": brokers, **(properties or {})}
-        self.admin = AdminClient(self.client_properties)
+        self.admin = AdminClient({"log_level": 4} | self.client_properties)
         self._created = set()
 
     def create(self, name=None, *, partitions=3, config=None, replicas=-1):

@@ -9,7 +9,7 @@ from relay.sandbox.demo.stage import Connection, Stage, count, staged
 TOPIC = "outbox.event.order"
 PUBLISHERS = ("publisher-1", "publisher-2")
 SINK = ("sink", "order-view", "--topic", TOPIC)
-EVENTS_BETWEEN_CRASHES = 1000
+EVENTS_BETWEEN_CRASHES = 500
 
 WAITING_TO_MARK = """
 SELECT application_name FROM pg_locks JOIN pg_stat_activity USING (pid)

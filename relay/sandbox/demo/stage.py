@@ -44,7 +44,7 @@ class Stage:
         return self._cleanup.enter_context(contextlib.closing(psycopg.connect(url, autocommit=True)))
 
     def create_topics(self, *names: str) -> None:
-        admin = AdminClient({"bootstrap.servers": self.brokers})
+        admin = AdminClient({"bootstrap.servers": self.brokers, "log_level": 4})
         for creation in admin.create_topics([NewTopic(name) for name in names]).values():
             creation.result()
 
