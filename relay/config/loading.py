@@ -1,0 +1,156 @@
+"""Lays flags over the environment over the TOML file, and words what is wrong with the result."""
+
+import difflib
+import os
+import pkgutil
+import re
+import sys
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from relay import secrets
+from relay.config.model import Settings, SinkSettings
+from relay.errors import ConfigError, describe
+
+Key = tuple[str, ...]
+
+_PROPERTY = "RELAY_KAFKA_PROPERTY_"
+_PATTERN_HINTS = {
+    "listen": 'write HOST:PORT, such as 127.0.0.1:9470, or "off"',
+    "event_id": "write header.NAME or payload.PATH",
+    "aggregate_id": "write header.NAME or payload.PATH",
+    "[key]": "a sink's name has letters, digits, '.', ':', '_' or '-'",
+}
+
+
+def load(
+    file: Path | None = None,
+    flags: Mapping[Key, object] | None = None,
+    *,
+    sink: str | None = None,
+    environment: Mapping[str, str] = os.environ,
+) -> Settings:
+    """A flag that is None was not given. `sink` names a sink that need not be in the file."""
+    values = _read_file(file) if file else {}
+    if sink:
+        _table(values, ("sinks", sink))
+    overrides = [*_from_environment(environment, list(_table(values, ("sinks",)))), *(flags or {}).items()]
+    for key, value in overrides:
+        if value is not None:
+            _table(values, key[:-1])[key[-1]] = value
+    try:
+        settings = Settings.model_validate(values, context={"directory": file.parent if file else Path()})
+    except ValidationError as error:
+        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+    settings._file = file
+    return settings
+
+
+def read_secret(path: Path, setting: str) -> str:
+    try:
+        return secrets.remember(path.read_text("utf-8-sig").strip())
+    except OSError as error:
+        raise ConfigError(f"{setting}: cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{setting}: {path} is not UTF-8 text") from None
+
+
+def import_callable(name: str, setting: str, directory: Path) -> Callable[..., Any]:
+    for folder in (str(directory.resolve()), os.getcwd()):
+        if folder not in sys.path:
+            sys.path.append(folder)
+    try:
+        found: object = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise ConfigError(
+            f"{setting}: cannot import {name!r} ({describe(error)}). Write it as module:function, and "
+            "install the module or put it beside the settings file."
+        ) from None
+    if not callable(found):
+        raise ConfigError(f"{setting}: {name!r} is not a function. Write it as module:function.")
+    return found
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the settings file {file}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+
+
+def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
+    for part in key:
+        values = values.setdefault(part, {})
+        if not isinstance(values, dict):
+            raise ConfigError(
+                f"{part}: this is a section. Write it as [{'.'.join(key)}], with keys below it."
+            )
+    return values
+
+
+def variable_of(key: Key) -> str:
+    return re.sub(r"\W", "_", "_".join(("relay", *key))).upper()
+
+
+def keys_of(model: type[BaseModel], prefix: Key = ()) -> Iterator[tuple[Key, bool]]:
+    """Each setting under `model`, and whether it is a table of names that the user chooses."""
+    for name, field in model.model_fields.items():
+        key = (*prefix, field.alias or name)
+        if get_origin(field.annotation) is dict:
+            yield key, True
+        elif section := _section_in(field.annotation):
+            yield from keys_of(section, key)
+        else:
+            yield key, False
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def _from_environment(environment: Mapping[str, str], sinks: list[str]) -> Iterator[tuple[Key, object]]:
+    named = {variable_of(("sinks", sink, "topics")) for sink in sinks}
+    for variable, value in environment.items():
+        if variable not in named and (match := re.fullmatch(r"RELAY_SINKS_(\w+)_TOPICS", variable)):
+            sinks.append(match[1].lower().replace("_", "-"))
+        elif variable.startswith(_PROPERTY) and value:
+            name = variable.removeprefix(_PROPERTY).lower().replace("_", ".")
+            table = "property_files" if name.endswith(".file") else "properties"
+            yield ("kafka", table, name.removesuffix(".file")), value
+    keys = [*keys_of(Settings), *(key for sink in sinks for key in keys_of(SinkSettings, ("sinks", sink)))]
+    for key, is_table in keys:
+        # Templates render a value that nobody set as an empty variable.
+        if not is_table and (value := environment.get(variable_of(key), "").strip()):
+            yield key, value
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = tuple(map(str, error["loc"]))
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        problem = "unknown setting." + _suggestion(key)
+    elif error["type"] == "string_pattern_mismatch":
+        problem = _PATTERN_HINTS[key[-1]]
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"this is a section. Write it as [{'.'.join(key)}], with keys below it."
+    return f"{'.'.join(key)}: {problem}"
+
+
+def _suggestion(unknown: Key) -> str:
+    sink = unknown[:2] if unknown[0] == "sinks" else ("sinks", "NAME")
+    leaves = [key for key, _ in (*keys_of(Settings), *keys_of(SinkSettings, sink))]
+    known = list(dict.fromkeys(key[:length] for key in leaves for length in range(1, len(key) + 1)))
+    siblings = [key[-1] for key in known if key[:-1] == unknown[:-1]]
+    near = [(*unknown[:-1], name) for name in difflib.get_close_matches(unknown[-1].lower(), siblings, 1)]
+    near += [key for key in known if key[-1] == unknown[-1]]
+    return f" Did you mean {'.'.join(near[0])}?" if near else f" Known here: {', '.join(siblings)}."

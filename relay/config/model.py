@@ -1,0 +1,188 @@
+"""Every setting, with its default. docs/settings.md is checked against these classes."""
+
+import socket
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from relay.config.values import Addresses, Duration, File, Names, Retention, Text, Texts, Timeout, Topics
+
+BatchSize = Annotated[int, Field(ge=1, le=100_000)]
+BatchBytes = Annotated[ByteSize, Field(ge=1024, le=256 * 1024 * 1024)]
+Workers = Annotated[int, Field(ge=1, le=32)]
+Source = Annotated[str, Field(pattern=r"^(header|payload)\..+")]
+
+DEFAULT_LISTEN = "127.0.0.1:9470"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class DatabaseSettings(Section):
+    url: SecretStr | None = None
+    url_file: File | None = None
+    password_file: File | None = None
+    password_command: str | None = None
+    schema_name: str = Field(default="relay", alias="schema", min_length=1, max_length=63)
+    timeout: Timeout = 20
+
+
+class KafkaSettings(Section):
+    brokers: Addresses = ""
+    properties: dict[str, Text] = Field(default={}, repr=False)
+    property_files: dict[str, File] = {}
+    oauth_token: str | None = None
+    instance_id: str = Field(default_factory=socket.gethostname)
+
+    @field_validator("properties", "property_files", mode="before")
+    @classmethod
+    def _join_dotted_keys(cls, table: object) -> object:
+        """TOML reads an unquoted sasl.password as a table in a table."""
+        if not isinstance(table, dict):
+            return table
+        flat = {}
+        for key, value in table.items():
+            inner = cls._join_dotted_keys(value)
+            if isinstance(inner, dict):
+                flat.update({f"{key}.{name}": leaf for name, leaf in inner.items()})
+            else:
+                flat[key] = value
+        return flat
+
+
+class OutboxColumns(Section):
+    """The table's name for each of ours. An empty name says that the table has no such column."""
+
+    id: str = "id"
+    event_id: str = "event_id"
+    aggregate_type: str = "aggregate_type"
+    aggregate_id: str = "aggregate_id"
+    event_type: str = "event_type"
+    payload: str = "payload"
+    created_at: str = "created_at"
+    published_at: str = "published_at"
+    topic: str = "topic"
+    headers: str = "headers"
+
+
+class OutboxSettings(Section):
+    enabled: bool = True
+    table: str = "outbox"
+    columns: OutboxColumns = OutboxColumns()
+    pending: dict[str, Texts] = {}
+    published: dict[str, Text] = {}
+    topic: str = "outbox.event.{aggregate_type}"
+    topic_map: dict[str, str] = {}
+    key_path: str | None = None
+    header_columns: dict[str, str] = {}
+    time_zone: str = "UTC"
+    format: Literal["plain", "cloudevents", "connect", "connect-schema"] = "plain"
+    key_format: Literal["plain", "connect", "connect-schema"] = "plain"
+    source: str | None = None
+    after_publish: Literal["mark", "delete"] = "mark"
+    partitions: Literal["pinned", "follow"] = "pinned"
+    retention: Retention | None = None
+    batch_size: BatchSize = 4000
+    batch_bytes: BatchBytes = ByteSize(8 * 1024 * 1024)
+    workers: Workers = 2
+    produce_timeout: Timeout = 5
+    floor: bool = True
+    drain_on_stop: Duration = 0
+
+
+class InboxSettings(Section):
+    table: str = "inbox_events"
+
+
+class UpsertSettings(Section):
+    table: str
+    key: Names = Field(min_length=1)
+    version: str | None = None
+    columns: dict[str, str]
+
+    @model_validator(mode="after")
+    def _key_and_version_have_sources(self) -> Self:
+        for column in filter(None, [*self.key, self.version]):
+            if column not in self.columns:
+                raise ValueError(f"{column!r} has no source: add it to `columns`")
+        return self
+
+
+class SinkSettings(Section):
+    topics: Topics = []
+    group: str | None = None
+    format: Literal["json", "bytes", "connect"] = "json"
+    start: Literal["earliest", "latest", "error"] = "earliest"
+    event_types: Names = []
+    event_id: Source | None = None
+    aggregate_id: Source | None = None
+    python: str | None = None
+    python_batch: str | None = None
+    sql: File | None = None
+    upsert: UpsertSettings | None = None
+    hold: bool = True
+    check_order: bool = False
+    spans: bool = False
+    retention: Retention | None = None
+    protocol: Literal["cooperative", "eager", "consumer"] = "cooperative"
+    static_membership: bool = False
+    workers: Workers = 1
+    batch_size: BatchSize = 5000
+    batch_bytes: BatchBytes = ByteSize(8 * 1024 * 1024)
+    batch_time: Annotated[Duration, Field(gt=0)] = 1
+    handler_timeout: Timeout = 30
+
+    @model_validator(mode="after")
+    def _one_handler(self) -> Self:
+        given = [name for name in ("python", "python_batch", "sql", "upsert") if getattr(self, name)]
+        if len(given) > 1:
+            raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
+        return self
+
+
+class RetrySettings(Section):
+    attempts: int = Field(default=8, ge=1)
+    backoff: Duration = 2
+    max_backoff: Duration = 300
+
+
+class HttpSettings(Section):
+    listen: Text = Field(default=DEFAULT_LISTEN, pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$")
+
+
+class DaemonSettings(Section):
+    grace: Timeout = 20
+
+
+class LogSettings(Section):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["auto", "json", "text"] = "auto"
+
+    @field_validator("level", mode="before")
+    @classmethod
+    def _any_case(cls, level: object) -> object:
+        return level.lower() if isinstance(level, str) else level
+
+
+class Settings(Section):
+    database: DatabaseSettings = DatabaseSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    outbox: OutboxSettings = OutboxSettings()
+    inbox: InboxSettings = InboxSettings()
+    sinks: dict[Annotated[str, Field(pattern=r"^[\w.:-]{1,200}$")], SinkSettings] = {}
+    retry: RetrySettings = RetrySettings()
+    http: HttpSettings = HttpSettings()
+    daemon: DaemonSettings = DaemonSettings()
+    log: LogSettings = LogSettings()
+
+    _file: Path | None = None
+
+    @property
+    def directory(self) -> Path:
+        """Where relative paths and handler modules are looked for."""
+        return self._file.parent if self._file else Path()
+
+    def group_of(self, sink: str) -> str:
+        return (self.sinks[sink].group if sink in self.sinks else None) or sink

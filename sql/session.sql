@@ -1,0 +1,56 @@
+-- name: begin
+-- Settings are local to the transaction, so that a pooler in transaction mode can carry them. The server ends
+-- the transaction of a frozen client: by the idle timeout, or by the TCP one if it froze while receiving rows.
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL statement_timeout = {statement_ms};
+SET LOCAL lock_timeout = {lock_ms};
+SET LOCAL idle_in_transaction_session_timeout = {idle_ms};
+SET LOCAL tcp_user_timeout = {idle_ms};
+SET LOCAL jit = off;
+
+-- name: index_plans
+-- Leaves the planner one good plan, whatever the statistics say about a table that fills and empties.
+SET LOCAL enable_seqscan = off;
+SET LOCAL enable_bitmapscan = off;
+SET LOCAL enable_sort = off;
+SET LOCAL enable_hashjoin = off;
+SET LOCAL enable_mergejoin = off;
+SET LOCAL max_parallel_workers_per_gather = 0;
+
+-- name: ping
+SELECT NOT pg_is_in_recovery();
+
+-- name: table
+SELECT c.oid, n.nspname, c.relname, c.relkind = 'p'
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid = to_regclass(%(table)s) AND c.relkind IN ('r', 'p');
+
+-- name: columns
+-- Domains are followed down to the type that they are built on.
+WITH RECURSIVE typed AS (
+    SELECT attnum, atttypid AS type, atttypmod AS modifier
+    FROM pg_attribute WHERE attrelid = %(oid)s AND attnum > 0 AND NOT attisdropped
+    UNION ALL
+    SELECT attnum, typbasetype, typtypmod FROM typed JOIN pg_type t ON t.oid = type WHERE typtype = 'd'
+)
+SELECT a.attname,
+       CASE WHEN t.typnamespace = 'pg_catalog'::regnamespace THEN format_type(t.oid, -1)
+            ELSE t.typnamespace::regnamespace::text || '.' || quote_ident(t.typname) END,
+       format_type(t.oid, typed.modifier), t.typcategory::text,
+       NOT a.attnotnull, a.atthasdef OR a.attidentity <> '', a.attgenerated <> '' OR a.attidentity = 'a'
+FROM typed
+JOIN pg_type t ON t.oid = typed.type AND t.typtype <> 'd'
+JOIN pg_attribute a ON a.attrelid = %(oid)s AND a.attnum = typed.attnum
+ORDER BY a.attnum;
+
+-- name: unique_keys
+SELECT ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1]))
+FROM pg_index
+WHERE indrelid = %(oid)s AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL;
+
+-- name: index_is_valid
+SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass(%(index)s);
+
+-- name: parse_name
+SELECT parse_ident(%(name)s), current_schema();
