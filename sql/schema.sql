@@ -1,0 +1,98 @@
+-- name: ledger
+CREATE TABLE {schema}.migrations (
+    version integer PRIMARY KEY,
+    name text NOT NULL,
+    applied_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- name: create_schema
+CREATE SCHEMA IF NOT EXISTS {schema};
+
+-- name: state
+SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = %(schema)s),
+       EXISTS (SELECT FROM pg_tables WHERE schemaname = %(schema)s AND tablename = 'migrations');
+
+-- name: versions
+SELECT version FROM {schema}.migrations;
+
+-- name: record
+INSERT INTO {schema}.migrations (version, name) VALUES ({version}, {name});
+
+-- name: take_turn
+-- Polled, never waited for: a waiting statement holds a snapshot, which a concurrent index build waits for.
+SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0));
+
+-- name: begin_turn
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = 0;
+
+-- name: begin_step
+-- A short wait for locks: the application's statements queue behind one that waits.
+BEGIN;
+SET LOCAL lock_timeout = '500ms';
+
+-- name: create_outbox
+CREATE TABLE {table} (
+    id bigserial PRIMARY KEY,
+    aggregate_type text NOT NULL,
+    aggregate_id text NOT NULL,
+    event_type text NOT NULL,
+    event_id text COLLATE "C" NOT NULL UNIQUE DEFAULT {schema}.new_event_id()::text,
+    payload jsonb,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    published_at timestamptz,
+    topic text,
+    headers jsonb
+);
+
+-- name: emit_functions
+SELECT outbox, emit_function FROM {schema}.outboxes;
+
+-- name: function_body
+SELECT prosrc FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+WHERE nspname = %(schema)s AND proname = %(name)s;
+
+-- name: register_outbox
+INSERT INTO {schema}.outboxes (outbox, emit_function) VALUES ({outbox}, {emit_function});
+INSERT INTO {schema}.lanes (outbox, lane) SELECT {outbox}, generate_series(0, {last_lane});
+
+-- name: leaves
+SELECT n.nspname, c.relname
+FROM pg_partition_tree(%(oid)s::oid) tree
+JOIN pg_class c ON c.oid = tree.relid JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE tree.isleaf;
+
+-- name: create_index
+CREATE INDEX {concurrently}{name} ON {table} {definition};
+
+-- name: drop_index
+DROP INDEX {concurrently}{index};
+
+-- name: create_inbox
+CREATE TABLE {table} (
+    consumer_name text COLLATE "C" NOT NULL,
+    event_id text COLLATE "C" NOT NULL,
+    received_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (consumer_name, event_id)
+);
+
+-- name: add_column
+ALTER TABLE {table} ADD COLUMN {column} {type};
+
+-- name: add_inbox_id
+-- In two steps, because a new column with a volatile default rewrites the table.
+ALTER TABLE {table} ADD COLUMN id bigint;
+CREATE SEQUENCE {sequence} OWNED BY {table}.id;
+ALTER TABLE {table} ALTER COLUMN id SET DEFAULT nextval({sequence_name});
+
+-- name: add_processed_at
+-- Rows that are already there record work that is done. They take the default without a rewrite.
+ALTER TABLE {table} ADD COLUMN processed_at timestamptz DEFAULT now();
+ALTER TABLE {table} ALTER COLUMN processed_at DROP DEFAULT;
+
+-- name: inbox_index
+(consumer_name, id) WHERE processed_at IS NULL;
+
+-- name: audit
+INSERT INTO {schema}.audit (actor, action, subject, reason, detail)
+VALUES (%(actor)s || ' as ' || session_user, %(action)s, %(subject)s, %(reason)s, %(detail)s);
