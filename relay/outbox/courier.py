@@ -1,0 +1,162 @@
+"""Carries rows that are already claimed to Kafka, and settles them. One for each thread that publishes."""
+
+import time
+from collections.abc import Collection
+from operator import itemgetter
+from threading import Event
+
+import structlog
+
+from relay import metrics
+from relay.config import Settings
+from relay.config.values import TOPIC_RULE, is_legal_topic
+from relay.database import Connection
+from relay.errors import KafkaUnavailable
+from relay.outbox.producer import RoundProducer
+from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
+from relay.outbox.routes import Routes
+from relay.outbox.table import OutboxLink
+from relay.outbox.wire import Encoder, Row, Stop, aggregate_of
+
+log = structlog.get_logger()
+
+_LOGGED_STOPS = 5
+
+
+class NewTopics(Exception):
+    """Ends the transaction, so that no lane is held while Kafka is asked about these topics."""
+
+    def __init__(self, topics: list[str]) -> None:
+        self.topics = topics
+
+
+class Courier(OutboxLink):
+    def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
+        super().__init__(settings)
+        self._routes = routes
+        self._producer = RoundProducer(settings, stopping)
+        self._limits = SizeLimits()
+
+    def opened(self) -> None:
+        self.outbox.check_writable(self._link.conn)
+        self._encoder = Encoder(self._settings.outbox, self.outbox.name)
+
+    def close(self) -> None:
+        super().close()
+        self._producer.close()
+
+    def learn(self, topics: Collection[str]) -> None:
+        """Runs outside any transaction. Raises KafkaUnavailable while no broker answers."""
+        conn = self._link.conn
+        pins = self._routes.pins(conn, topics)
+        found = self._routes.refresh(topics)
+        created = [
+            name for name, info in found.items() if info.missing and self._producer.request_topic(name)
+        ]
+        found |= self._routes.refresh(created)
+        for name, info in found.items():
+            if not info.error and not self._producer.warm_up(name, info):
+                time.sleep(0.02)  # the brokers do not agree yet
+        if self._routes.pinned:
+            self._routes.pin(conn, found, pins)
+
+    def deliver(
+        self, conn: Connection, rows: list[Row], *, timeout: float = 0, probing: bool = False
+    ) -> Delivery:
+        """Raises NewTopics before it sends anything. `probing` also tries destinations that are closed."""
+        delivery = Delivery()
+        counts, stopped_topics = self._partition_counts(conn, set(map(itemgetter(3), rows)), probing)
+        locked = self.outbox.locked(conn, rows)
+        sendable = (
+            self._set_aside(rows, stopped_topics, locked, delivery) if stopped_topics or locked else rows
+        )
+        queues, refused = self._encoder.queue_up(sendable, counts)
+        delivery.stops += refused
+        for topic, partition in list(queues):
+            leaderless = partition in self._routes.topics[topic].leaderless
+            why = f"partition {partition} of {topic} has no leader" if leaderless else None
+            if why := why or (None if probing else self._routes.why_closed(topic, partition)):
+                stop = Stop("waiting", why, partition)
+                delivery.stops += [(record[4], stop) for record in queues.pop((topic, partition))]
+        timeout = timeout or self._settings.outbox.produce_timeout
+        send_in_rounds(queues, self._producer.send, self._limits, timeout, delivery)
+        delivery.stops = first_stops(rows, delivery)
+        if len(delivery.acknowledged) == len(rows):
+            delivery.acknowledged = rows  # in outbox order, which is kinder to the table's pages
+        self._observe(delivery.acknowledged)
+        return delivery
+
+    def settle(self, conn: Connection, delivery: Delivery, attempts: dict[int, int] | None = None) -> None:
+        if delivery.acknowledged:
+            self.outbox.settle(conn, delivery.acknowledged)
+        self.outbox.hold(conn, delivery.stops, attempts or {})
+
+    def report(self, delivery: Delivery) -> None:
+        """Follows the commit. Raises KafkaUnavailable if the producer itself failed."""
+        metrics.PUBLISHED.labels(self.outbox.name).inc(len(delivery.acknowledged))
+        parked = [(row, stop) for row, stop in delivery.stops if stop.state == "parked"]
+        if parked:
+            metrics.ERRORS.labels("bad_event").inc(len(parked))
+        for row, stop in parked[:_LOGGED_STOPS]:
+            topic, key, event_id = ((part or b"")[:200].decode(errors="replace") for part in row[3:6])
+            names = {"topic": topic, "aggregate_id": key, "event_id": event_id}
+            log.warning("parked", outbox=self.outbox.name, **names, error=stop.error, in_batch=len(parked))
+        if delivery.unavailable or delivery.fault:
+            self._routes.close(delivery.unavailable)
+            self._producer.close()
+        if delivery.fault:
+            raise KafkaUnavailable(delivery.fault)
+
+    def _partition_counts(
+        self, conn: Connection, topics: set[bytes], probing: bool
+    ) -> tuple[dict[bytes, int], dict[bytes, Stop]]:
+        names = {topic: topic.decode(errors="replace") for topic in topics}
+        stopped = {
+            topic: Stop("parked", f"{name[:300]!a} is not a legal topic: {TOPIC_RULE}")
+            for topic, name in names.items()
+            if not is_legal_topic(name)
+        }
+        legal = {topic: name for topic, name in names.items() if topic not in stopped}
+        # Read under the lanes' locks: a repartition passes through those after it commits its pause.
+        pins = self._routes.pins(conn, legal.values()) if self._routes.pinned else {}
+        counts, new = {}, []
+        for topic, name in legal.items():
+            info, pin = self._routes.topics.get(name), pins.get(name)
+            if why := (info and info.error) or (None if probing else self._routes.why_closed(name)):
+                stopped[topic] = Stop("waiting", why)
+            elif pin and pin.paused:
+                stopped[topic] = Stop("waiting", f"topic {name} is paused for a repartition")
+            elif not (info and self._producer.is_warm(name, info)):
+                new.append(name)
+            elif not self._routes.pinned:
+                counts[topic] = info.partitions
+            elif pin and pin.topic_id == info.id and pin.partitions <= info.partitions:
+                counts[topic] = pin.partitions
+            else:
+                new.append(name)
+        if new:
+            raise NewTopics(new)
+        return counts, stopped
+
+    @staticmethod
+    def _set_aside(
+        rows: list[Row], topics: dict[bytes, Stop], locked: list[Row], delivery: Delivery
+    ) -> list[Row]:
+        stops = {id(row): Stop("locked", "another transaction has locked the row") for row in locked}
+        held, sendable = set(), []
+        for row in rows:
+            if stop := topics.get(row[3]) or stops.get(id(row)):
+                delivery.stops.append((row, stop))
+                held.add(aggregate_of(row))
+            elif aggregate_of(row) not in held:
+                sendable.append(row)
+        return sendable
+
+    def _observe(self, rows: list[Row]) -> None:
+        if rows:
+            now = time.time()
+            ages = [
+                now - created if created < now else 0.0 for row in rows if (created := row[9]) is not None
+            ]
+            metrics.PUBLISH_TIME.observe(self.outbox.name, ages)
+            metrics.PUBLISH_BATCH.observe(self.outbox.name, [len(rows)])

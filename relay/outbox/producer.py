@@ -1,0 +1,134 @@
+"""One round: a single Kafka record batch for each partition, and its answer."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from threading import Event
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from relay import limits
+from relay.config import Settings
+from relay.errors import KafkaUnavailable
+from relay.kafka import REQUEST_TIMEOUT, TopicInfo, build_client, explain
+from relay.outbox.wire import Partition, Record
+
+# Just under the brokers' default max.message.bytes.
+ROUND_BYTES = 1_000_000
+
+_STOP_PATIENCE = 2.0
+_REQUIRED = {
+    "enable.idempotence": True,
+    "acks": "all",
+    # Nothing expires, or leaves before the flush, or is cut in two: a round is exactly one record batch.
+    "message.timeout.ms": 0,
+    "linger.ms": 900_000,
+    "batch.size": 2 * ROUND_BYTES,
+    "batch.num.messages": 1_000_000,
+    "message.max.bytes": 2 * limits.EVENT_BYTES,
+    "queue.buffering.max.messages": 1_000_000,
+}
+_DEFAULTS = {"retry.backoff.ms": 20, "retry.backoff.max.ms": 250}
+
+TIMED_OUT = KafkaError(KafkaError._TIMED_OUT, "no acknowledgement in time")
+UNSENT = KafkaError(KafkaError._PURGE_QUEUE, "not sent")
+UNCONFIRMED = KafkaError(KafkaError._FATAL, "the producer could not confirm a round")
+
+
+class RoundProducer:
+    def __init__(self, settings: Settings, stopping: Event) -> None:
+        self._settings, self._stopping = settings, stopping
+        self._client: Producer | None = None
+        self._warm: dict[str, tuple[str, int]] = {}
+
+    @property
+    def client(self) -> Producer:
+        if self._client is None:
+            self._client = build_client(Producer, self._settings, _REQUIRED, _DEFAULTS)
+        return self._client
+
+    def close(self) -> None:
+        """Drops whatever is unconfirmed. The next client reads its files afresh."""
+        client, self._client = self._client, None
+        self._warm.clear()
+        if client is not None:
+            with suppress(KafkaException, SystemError):
+                client.purge(blocking=False)
+
+    def is_warm(self, topic: str, info: TopicInfo) -> bool:
+        """Without a topic's partitions in hand, the client would send a round in pieces."""
+        return self._warm.get(topic) == (info.id, info.partitions)
+
+    def request_topic(self, topic: str) -> int:
+        """Returns the partitions that the client now knows. A broker that creates topics creates this one."""
+        try:
+            found = self.client.list_topics(topic, timeout=REQUEST_TIMEOUT).topics.get(topic)
+        except KafkaException as error:
+            raise KafkaUnavailable(f"Kafka: {explain(error.args[0])}") from None
+        return len(found.partitions) if found and not found.error else 0
+
+    def warm_up(self, topic: str, info: TopicInfo) -> bool:
+        if topic in self._warm and self._warm[topic][0] != info.id:
+            self.close()  # its sequence numbers belong to the deleted topic
+        if not self.is_warm(topic, info) and self.request_topic(topic) >= info.partitions:
+            self._warm[topic] = info.id, info.partitions
+        return self.is_warm(topic, info)
+
+    def send(self, batches: Mapping[Partition, list[Record]], timeout: float) -> dict[Partition, KafkaError]:
+        """Blocks for up to `timeout`. A partition that is not in the result has stored its whole batch."""
+        reports: dict[Partition, list[KafkaError | int | None]] = {partition: [] for partition in batches}
+        try:
+            for partition, records in batches.items():
+                self._enqueue(partition, records, partial(_report, reports[partition]))
+        except (KafkaException, BufferError) as error:
+            # Part of a batch may be queued. None of this round is flushed.
+            self.close()
+            return {partition: error.args[0] if isinstance(error, KafkaException) else UNCONFIRMED} | {
+                other: UNSENT for other in batches if other != partition
+            }
+        if not self._flush(timeout):
+            self.close()
+        verdicts = {partition: _verdict(reports[partition], len(batches[partition])) for partition in batches}
+        return {partition: error for partition, error in verdicts.items() if error is not None}
+
+    def _enqueue(self, partition: Partition, records: list[Record], report: Any) -> None:
+        produce, (topic, number) = self.client.produce, partition
+        # A record batch is stored whole, so the offsets of its two ends count every record between them.
+        # That spares a Python call, and a handover of the interpreter lock, for each record.
+        value, key, headers, _, _ = records[0]
+        produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
+        for value, key, headers, _, _ in records[1:-1]:
+            produce(topic, value, key, number, None, None, 0, headers)  # type: ignore[arg-type]
+        if len(records) > 1:
+            value, key, headers, _, _ = records[-1]
+            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
+
+    def _flush(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        # Longer flushes can lose a report when a fatal error arrives with it.
+        with suppress(KafkaException, SystemError):
+            while self.client.flush(0.1):
+                if self._stopping.is_set():
+                    deadline = min(deadline, time.monotonic() + _STOP_PATIENCE)
+                if time.monotonic() >= deadline:
+                    return False
+            return True
+        return False
+
+
+def _report(reports: list[KafkaError | int | None], error: KafkaError | None, message: Message) -> None:
+    reports.append(error or message.offset())
+
+
+def _verdict(reports: list[KafkaError | int | None], sent: int) -> KafkaError | None:
+    for report in reports:
+        if isinstance(report, KafkaError):
+            return report
+    if len(reports) < min(sent, 2):
+        return TIMED_OUT
+    first, last = reports[0], reports[-1]
+    # A report can come with neither an error nor an offset, for a record that was never stored.
+    stored = isinstance(first, int) and isinstance(last, int) and first >= 0 and last - first + 1 == sent
+    return None if stored else UNCONFIRMED

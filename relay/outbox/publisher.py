@@ -1,0 +1,76 @@
+"""The publisher's loop: claim, produce, settle."""
+
+import time
+from dataclasses import dataclass, field
+from threading import Event
+
+from relay.config import Settings
+from relay.outbox.courier import Courier, NewTopics
+from relay.outbox.mapping import LANES
+from relay.outbox.routes import Routes
+from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES
+
+_BUSY_POLL = 0.002
+_IDLE_POLL = 0.1
+
+
+@dataclass
+class Pace:
+    """Shared by a process's workers, so that together they poll no more often than one would."""
+
+    last_work: float = field(default_factory=time.monotonic)
+    last_empty_poll: float = 0.0
+
+    def until_next_poll(self) -> float:
+        if self.last_work > self.last_empty_poll:
+            return 0.0
+        now = time.monotonic()
+        interval = min(max((self.last_empty_poll - self.last_work) / 10, _BUSY_POLL), _IDLE_POLL)
+        return max(self.last_empty_poll + interval - now, 0.0)
+
+
+class Publisher:
+    def __init__(self, name: str, settings: Settings, routes: Routes, pace: Pace, stopping: Event) -> None:
+        self.name = name
+        self._routes, self._pace = routes, pace
+        self._courier = Courier(settings, routes, stopping)
+        self._most_rows = max(min(settings.outbox.batch_size, settings.outbox.batch_bytes // LIGHT_BYTES), 1)
+        self._rows = self._most_rows
+        self._lanes = LANES
+        self._in_doubt = True
+
+    def step(self) -> float:
+        if wait := self._pace.until_next_poll():
+            return wait
+        courier = self._courier
+        conn = courier.connect()
+        if self._in_doubt:
+            self._routes.cluster.ping()  # no transaction is opened while Kafka is unreachable
+            self._in_doubt = False
+        try:
+            with conn.atomic(courier.outbox.begin_and_claim[self._lanes]) as claimed:
+                lanes = [lane for (lane,) in claimed][: self._rows]
+                if not lanes:
+                    self._pace.last_empty_poll = time.monotonic()
+                    return self._pace.until_next_poll()
+                limit = self._rows // len(lanes)
+                rows = courier.outbox.read(conn, lanes, limit)
+                delivery = courier.deliver(conn, rows)
+                courier.settle(conn, delivery)
+        except NewTopics as new:
+            courier.learn(new.topics)
+            return 0
+        self._pace.last_work = time.monotonic()
+        self._in_doubt = bool(delivery.unavailable)
+        # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
+        self._lanes = BACKLOG_LANES if len(rows) >= limit and limit > 1 else LANES
+        # A link too slow for a batch gets smaller ones.
+        self._rows = max(len(rows) // 4, 1) if delivery.unavailable else min(self._rows * 2, self._most_rows)
+        courier.report(delivery)
+        return 0
+
+    def recover(self) -> None:
+        self._in_doubt = True
+        self._courier.close()
+
+    close = recover

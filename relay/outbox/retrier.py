@@ -1,0 +1,127 @@
+"""Tries the oldest event of each hold when its time comes, away from the workers so that they keep their speed."""
+
+import difflib
+import time
+from dataclasses import dataclass, field
+from threading import Event
+
+import psycopg
+import structlog
+
+from relay import metrics
+from relay.config import Settings
+from relay.database import Connection
+from relay.loop import LONGEST_BACKOFF, jittered
+from relay.outbox.courier import Courier, NewTopics
+from relay.outbox.rounds import Delivery
+from relay.outbox.routes import Routes
+from relay.outbox.wire import Partition
+
+log = structlog.get_logger()
+
+_IDLE = 0.5
+_STEP_TIME = 5.0
+_SHORT_PROBE = 1.0
+
+
+@dataclass
+class _Wait:
+    since: float = field(default_factory=time.monotonic)
+    attempts: int = 0
+    next_probe: float = 0.0
+
+
+class Retrier:
+    name = "outbox-retries"
+
+    def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
+        self._settings, self._routes, self._stopping = settings, routes, stopping
+        self._courier = Courier(settings, routes, stopping)
+        self._waits: dict[Partition, _Wait] = {}
+
+    def step(self) -> float:
+        conn = self._courier.connect()
+        outbox = self._courier.outbox
+        with conn.atomic(outbox.begin):
+            lanes = [lane for (lane,) in conn.run(outbox.queries["due_lanes"])]
+            waiting = {(topic, part): rest for topic, part, *rest in conn.run(outbox.queries["destinations"])}
+        self._routes.reopen_all_but(waiting)
+        self._waits = {destination: self._waits.get(destination) or _Wait() for destination in waiting}
+        metrics.WAITING.labels(outbox.name).set(len(waiting))
+
+        until = time.monotonic() + _STEP_TIME
+        for destination, wait in sorted(self._waits.items(), key=lambda item: item[1].next_probe):
+            if wait.next_probe <= time.monotonic() < until and not self._stopping.is_set():
+                self._probe(conn, destination, wait, *waiting[destination])
+        until = time.monotonic() + _STEP_TIME
+        for lane in lanes:
+            if time.monotonic() < until and not self._stopping.is_set():
+                self._try_heads(conn, lane)
+        return 0.1 if lanes or any(wait.attempts < 5 for wait in self._waits.values()) else _IDLE
+
+    def _probe(
+        self, conn: Connection, destination: Partition, wait: _Wait, lane: int, hold: bytes, why: str
+    ) -> None:
+        topic, partition = destination
+        wait.attempts += 1
+        self._courier.learn([topic])
+        # A probe blocks its lane, so most are short. A slow cluster gets through on the others.
+        timeout = 0 if wait.attempts % 4 == 0 else _SHORT_PROBE
+        delivery = self._try_heads(conn, lane, hold, timeout)
+        if delivery is None or any(
+            s.state == "waiting" and s.partition == partition for _, s in delivery.stops
+        ):
+            wait.next_probe = time.monotonic() + jittered(wait.attempts, 0.1, LONGEST_BACKOFF)
+            if wait.attempts == 3:  # a topic that the broker is creating is there by now
+                metrics.ERRORS.labels("topic").inc()
+                log.warning("waiting", topic=topic, partition=partition, error=why, fix=self._fix_for(topic))
+            return
+        outbox = self._courier.outbox
+        self._routes.reopen(destination)
+        with conn.atomic(outbox.begin):
+            released = conn.run(outbox.queries["release_destination"], topic=topic, partition=partition)
+            outbox.reset_floors(conn, [lane for (lane,) in released])
+        if wait.attempts > 3:
+            log.info(
+                "waiting_over", topic=topic, partition=partition, seconds=round(time.monotonic() - wait.since)
+            )
+
+    def _try_heads(
+        self, conn: Connection, lane: int, hold: bytes | None = None, timeout: float = 0
+    ) -> Delivery | None:
+        """Tries one hold, or the lane's due ones. Returns None if nothing could be tried."""
+        courier, outbox = self._courier, self._courier.outbox
+        try:
+            with conn.atomic(outbox.begin):
+                conn.run(outbox.queries["lock_lane"], lane=lane)
+                holds = (
+                    [hold] if hold else [due for (due,) in conn.run(outbox.queries["due_holds"], lane=lane)]
+                )
+                heads = conn.run(outbox.queries["heads"], holds=holds).fetchall()
+                present = {(order, ctid.encode()): (h, tries) for h, tries, order, ctid in heads if ctid}
+                rows = outbox.read_whole(conn, sorted(present), self._settings.outbox.batch_bytes)
+                delivery = courier.deliver(conn, rows, timeout=timeout, probing=hold is not None)
+                courier.settle(conn, delivery, {order: tries for (order, _), (_, tries) in present.items()})
+                gone = [h for h, _, _, ctid in heads if not ctid]
+                outbox.release(conn, gone + [present[row[:2]][0] for row in delivery.acknowledged])
+        except NewTopics as new:
+            courier.learn(new.topics)
+            return None
+        except psycopg.errors.LockNotAvailable:
+            return None
+        courier.report(delivery)
+        if hold is None and delivery.acknowledged:
+            log.info("released", outbox=outbox.name, holds=len(delivery.acknowledged))
+        return delivery if len(delivery.acknowledged) + len(delivery.stops) == len(rows) else None
+
+    def _fix_for(self, topic: str) -> str | None:
+        if not self._routes.topics[topic].missing:
+            return None
+        near = difflib.get_close_matches(topic, self._routes.cluster.topic_names(), 1, cutoff=0.8)
+        create = f"kafka-topics.sh --bootstrap-server {self._settings.kafka.brokers} --create --topic {topic}"
+        return (f"Did you mean {near[0]}? Otherwise create it: " if near else "Create it: ") + create
+
+    def recover(self) -> None:
+        self._courier.close()
+
+    close = recover

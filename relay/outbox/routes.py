@@ -1,0 +1,76 @@
+"""What a process knows about its topics: their partitions, their pins, and which of them refuse records."""
+
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from relay.config import Settings
+from relay.database import Connection
+from relay.kafka import Cluster, TopicInfo, partitions_of
+from relay.outbox.wire import WHOLE_TOPIC, Partition
+from relay.queries import Queries
+from relay.schema import schema_of
+
+_CLOSED_AT_LEAST = 5.0
+
+
+class Pin(NamedTuple):
+    topic_id: str
+    partitions: int
+    paused: bool
+
+
+class Routes:
+    """Shared by the publisher's threads. Each change is one dictionary operation, so it needs no lock."""
+
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.pinned = settings.outbox.partitions == "pinned"
+        self.topics: dict[str, TopicInfo] = {}
+        self._closed: dict[Partition, tuple[str, float]] = {}
+        self._queries = Queries("pins", schema=schema_of(settings.database))
+
+    def refresh(self, topics: Collection[str]) -> dict[str, TopicInfo]:
+        found = self.cluster.describe(topics)
+        self.topics.update(found)
+        return found
+
+    def pins(self, conn: Connection, topics: Collection[str] | None = None) -> dict[str, Pin]:
+        rows = conn.run(self._queries["all" if topics is None else "of_topics"], topics=list(topics or ()))
+        return {topic: Pin(*pin) for topic, *pin in rows}
+
+    def pin(self, conn: Connection, topics: Mapping[str, TopicInfo], before: Mapping[str, Pin]) -> None:
+        """Commits before anything is produced. `before` was read before `topics`, so it is never the newer."""
+        for topic, info in topics.items():
+            old = before.get(topic)
+            if info.error or (old and old.topic_id == info.id):
+                continue
+            count = info.partitions
+            # A publisher may have written to the new topic under the old pin, before it noticed.
+            if (
+                old
+                and old.partitions < count
+                and any(self.cluster.end_offsets(partitions_of({topic: info})).values())
+            ):
+                count = old.partitions
+            values = {"topic": topic, "topic_id": info.id, "partitions": count}
+            conn.run(self._queries["pin"], **values, old_topic_id=old and old.topic_id)
+
+    def close(self, destinations: Mapping[Partition, str]) -> None:
+        """Until a probe gets through, rows for these wait without being tried."""
+        self._closed.update(
+            {destination: (why, time.monotonic()) for destination, why in destinations.items()}
+        )
+
+    def reopen(self, destination: Partition) -> None:
+        self._closed.pop(destination, None)
+
+    def reopen_all_but(self, waited_for: Collection[Partition]) -> None:
+        """Another publisher's probe may have released the holds. A fresh closure may not have its holds yet."""
+        for destination, (_, since) in self._closed.copy().items():
+            if destination not in waited_for and time.monotonic() - since > _CLOSED_AT_LEAST:
+                self.reopen(destination)
+
+    def why_closed(self, topic: str, partition: int = WHOLE_TOPIC) -> str | None:
+        closed = self._closed.get((topic, partition))
+        return closed[0] if closed else None

@@ -1,0 +1,158 @@
+"""The publisher as a whole: its workers, and the loops that look after its floors, topics and metrics."""
+
+import time
+from dataclasses import dataclass
+from threading import Event
+
+import structlog
+
+from relay import metrics
+from relay.arrays import integers
+from relay.config import Settings
+from relay.database import Connection
+from relay.kafka import Cluster
+from relay.loop import Loop
+from relay.outbox.floor import Floors
+from relay.outbox.publisher import Pace, Publisher
+from relay.outbox.retrier import Retrier
+from relay.outbox.routes import Routes
+from relay.outbox.table import Outbox, OutboxLink
+
+log = structlog.get_logger()
+
+_MEASURE_INTERVAL = 5.0
+_TOPIC_INTERVAL = 2.0
+_HELD_SAMPLE = 20_000
+# How long a drain waits for a topic that may be being created, or for a row's lock.
+_DRAIN_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Backlog:
+    events: int
+    oldest_age: float
+    parked: int
+    held: int
+    parked_age: float
+
+
+def measure(conn: Connection, outbox: Outbox) -> Backlog:
+    """Reads a bounded number of rows, whatever the history or the backlog."""
+    with conn.atomic(outbox.begin):
+        [(events, oldest_age)] = conn.run(outbox.queries["backlog"])
+        [(parked, parked_age, lanes)] = conn.run(outbox.queries["parked"])
+        held = parked and conn.value(
+            outbox.queries["held"], lanes=integers(lanes), limit=_HELD_SAMPLE // len(lanes)
+        )
+    return Backlog(events, oldest_age, parked, held, parked_age)
+
+
+class _Keeper(OutboxLink):
+    """Needs only the database, so the backlog is still measured while Kafka is down."""
+
+    name = "outbox-keeper"
+    pins: dict[str, tuple[str, int, bool]]
+
+    def __init__(self, settings: Settings, routes: Routes) -> None:
+        super().__init__(settings)
+        self._routes = routes
+        self._next_measure = 0.0
+        self.pins = {}
+
+    def opened(self) -> None:
+        self._floors = Floors(self.outbox)
+        metrics.start_outbox(self.outbox.name)
+        log.info("publishing", outbox=self.outbox.name, floor=self.outbox.has_floor)
+
+    def step(self) -> float:
+        conn, name = self.connect(), self.outbox.name
+        if self.outbox.has_floor:
+            self._floors.raise_floors(conn)
+        if time.monotonic() >= self._next_measure:
+            self._next_measure = time.monotonic() + _MEASURE_INTERVAL
+            backlog = measure(conn, self.outbox)
+            metrics.BACKLOG.labels(name).set(backlog.events)
+            metrics.OLDEST_AGE.labels(name).set(backlog.oldest_age)
+            metrics.set_holds("outbox", name, backlog.parked, backlog.held, backlog.parked_age)
+            self.pins = dict(self._routes.pins(conn)) if self._routes.pinned else {}
+        return 1.0
+
+
+class _TopicWatch:
+    """Notices topics that grow, lose a leader, or are deleted and created again."""
+
+    name = "outbox-topics"
+
+    def __init__(self, routes: Routes, keeper: _Keeper) -> None:
+        self._routes, self._keeper = routes, keeper
+        self._grown: set[tuple[str, int, int]] = set()
+
+    def step(self) -> float:
+        started, pins = time.monotonic(), self._keeper.pins
+        # A topic that nothing was sent to stays unknown, so that its first event asks the broker to create it.
+        used = self._routes.refresh(list(self._routes.topics))
+        topics = self._routes.cluster.describe(pins.keys() - used.keys()) | used
+        grown = {
+            (topic, pinned, topics[topic].partitions)
+            for topic, (topic_id, pinned, _) in pins.items()
+            if topics[topic].id == topic_id and topics[topic].partitions > pinned
+        }
+        for topic, pinned, partitions in grown - self._grown:
+            fix = f"relay topic repartition {topic}"
+            log.warning("pin_mismatch", topic=topic, pinned=pinned, partitions=partitions, fix=fix)
+        if grown or self._grown:
+            metrics.PIN_MISMATCH.labels(self._keeper.outbox.name).set(len(grown))
+        self._grown = grown
+        return min(max(_TOPIC_INTERVAL, 20 * (time.monotonic() - started)), 10.0)
+
+    def recover(self) -> None:
+        pass
+
+    close = recover
+
+
+class OutboxService:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        self.stopping = Event()
+        self.linger = settings.outbox.drain_on_stop
+        self._cluster = cluster
+        self._pace = Pace()
+        self._drain = OutboxLink(settings)
+        routes = Routes(settings, cluster)
+        keeper = _Keeper(settings, routes)
+        workers = [
+            Publisher(f"publisher-{number}", settings, routes, self._pace, self.stopping)
+            for number in range(1, settings.outbox.workers + 1)
+        ]
+        self.loops: list[Loop] = [
+            *workers,
+            Retrier(settings, routes, self.stopping),
+            keeper,
+            _TopicWatch(routes, keeper),
+        ]
+        self._stuck: tuple[object, float] = (None, 0.0)
+
+    def leftovers(self) -> list[str] | None:
+        conn = self._drain.connect()
+        outbox = self._drain.outbox
+        with conn.atomic(outbox.begin):
+            # The holds are read on both sides, or a row that moves between the two states could be missed.
+            holds = conn.run(outbox.queries["hold_counts"]).fetchall()
+            if (
+                conn.value(outbox.queries["outstanding"])
+                or holds != conn.run(outbox.queries["hold_counts"]).fetchall()
+            ):
+                return None
+        if any(state != "parked" for state, _, _ in holds):
+            try:
+                self._cluster.ping()  # an outage is waited out
+            except Exception:
+                self._stuck = (None, 0.0)
+                raise
+            if self._stuck[0] != holds:
+                self._stuck = holds, time.monotonic()
+            if time.monotonic() - self._stuck[1] < _DRAIN_PATIENCE:
+                return None
+        return [
+            f"{outbox.name}: {count} {state} aggregate(s), such as: {error}" for state, count, error in holds
+        ]

@@ -1,0 +1,167 @@
+"""What a row looks like in Kafka. Nothing here does I/O."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+from murmurhash2 import murmurhash2
+
+from relay import limits
+from relay.config import OutboxSettings
+from relay.errors import BadEvent
+
+Header = tuple[str, bytes | None]
+Partition = tuple[str, int]
+
+# Plain tuples, because a backlog makes a hundred thousand of each in a second.
+Row = tuple[
+    int,  # 0 the order value
+    bytes,  # 1 ctid
+    bool,  # 2 another transaction may have locked it
+    bytes,  # 3 topic
+    bytes | None,  # 4 key
+    bytes | None,  # 5 event id
+    bytes | None,  # 6 event type
+    bytes | None,  # 7 aggregate type
+    bytes | None,  # 8 creation time, RFC 3339
+    float | None,  # 9 creation time, epoch seconds
+    bytes | None,  # 10 payload
+    bytes | None,  # 11 headers, as JSON
+    list[bytes | None] | None,  # 12 the values of the header columns
+]
+Record = tuple[bytes | None, bytes | None, list[Header], int, Row]  # value, key, headers, size, row
+
+WHOLE_TOPIC = -1
+
+_JAVA_SEED = 0x9747B28C
+_NO_ORDER = 2**63 - 1
+# Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
+_RECORD_OVERHEAD = 160
+_HEADER_OVERHEAD = 10
+_OURS = frozenset(("id", "eventType", "aggregateType", "sequence", "occurredAt"))
+
+
+class Stop(NamedTuple):
+    """Why a row stays in the outbox and holds its aggregate's later rows."""
+
+    state: Literal["parked", "locked", "waiting"]
+    error: str
+    partition: int = WHOLE_TOPIC
+
+
+def aggregate_of(row: Row) -> tuple[bytes, bytes | int]:
+    """As the `hold` expression has it: an event without a key stands alone."""
+    return row[3], row[0] if row[4] is None else row[4]
+
+
+def java_partition(key: bytes, partitions: int) -> int:
+    return (murmurhash2(key, _JAVA_SEED) & 0x7FFFFFFF) % partitions
+
+
+class Encoder:
+    def __init__(self, settings: OutboxSettings, outbox: str) -> None:
+        self._header_names = list(settings.header_columns)
+        self._source = (
+            (settings.source or f"/{outbox}").encode() if settings.format == "cloudevents" else None
+        )
+
+    def queue_up(
+        self, rows: list[Row], partition_counts: Mapping[bytes, int]
+    ) -> tuple[dict[Partition, list[Record]], list[tuple[Row, Stop]]]:
+        """Each partition's records in outbox order, and the rows that cannot be sent.
+
+        A row that follows one of the latter in its aggregate is in neither.
+        """
+        queues: dict[tuple[bytes, int], list[Record]] = defaultdict(list)
+        refused: dict[tuple[bytes, bytes | int], tuple[Row, Stop]] = {}
+        plain = self._source is None
+        for row in rows:
+            order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, singles = row
+            if refused and aggregate_of(row) in refused:
+                continue
+            headers: list[Header] = [
+                ("id", event_id),
+                ("eventType", event_type),
+                ("aggregateType", aggregate_type),
+                ("sequence", b"%d" % order),
+                ("occurredAt", time),
+            ]
+            ordinary = plain and key and value and not (own or singles) and order != _NO_ORDER
+            size = limits.EVENT_BYTES
+            if ordinary and key and value and event_id and event_type and aggregate_type and time:
+                size = len(key) + len(value) + len(event_id) + len(event_type) + len(aggregate_type)
+            if size < limits.ID_BYTES:  # within every limit, with nothing to add or leave out
+                size += _RECORD_OVERHEAD
+            else:
+                try:
+                    value, key, headers, size = self._complete(row, headers)
+                except BadEvent as error:
+                    refused[aggregate_of(row)] = row, Stop("parked", str(error))
+                    continue
+            count = partition_counts[topic]
+            partition = order % count if key is None else java_partition(key, count)
+            queues[topic, partition].append((value, key, headers, size, row))
+        return {(topic.decode(), number): queue for (topic, number), queue in queues.items()}, [
+            *refused.values()
+        ]
+
+    def _complete(self, row: Row, ours: list[Header]) -> tuple[bytes | None, bytes | None, list[Header], int]:
+        order, _, _, _, key, event_id, _, _, _, _, value, own, singles = row
+        if order == _NO_ORDER:
+            raise BadEvent("the row has no value in its order column")
+        if not event_id:
+            raise BadEvent("the row has no event id")
+        _within("event id", len(event_id), limits.ID_BYTES)
+        _within("key", len(key or b""), limits.ID_BYTES)
+        _within("headers column", len(own or b""), 6 * limits.HEADER_BYTES)
+        theirs = _parse_headers(own) if own else {}
+        theirs |= {
+            name: v for name, v in zip(self._header_names, singles or (), strict=False) if v is not None
+        }
+        if self._source:
+            theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
+        headers = [header for header in ours if header[1] is not None]
+        headers += [header for header in theirs.items() if header[0] not in _OURS]
+        header_bytes = sum(len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers)
+        _within("header block", header_bytes, limits.HEADER_BYTES)
+        _within("payload", len(value or b""), limits.EVENT_BYTES)
+        return value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD
+
+    def _cloudevents_headers(self, row: Row) -> dict[str, bytes | None]:
+        attributes = {
+            "specversion": b"1.0",
+            "id": row[5],
+            "source": self._source,
+            "type": row[6] or b"event",
+            "subject": row[4],
+            "time": row[8],
+        }
+        return {f"ce_{name}": value for name, value in attributes.items() if value}
+
+
+def _within(part: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise BadEvent(f"the {part} has {size:,} bytes, and the limit is {limit:,}")
+
+
+def _parse_headers(text: bytes) -> dict[str, bytes | None]:
+    """Strings go as they are, null as a null header, and other values as JSON."""
+    try:
+        parsed = json.loads(text, parse_float=Decimal)
+        if parsed is None:
+            return {}
+        if not isinstance(parsed, dict):
+            raise ValueError("it is not an object")
+        if any(b"\0" in name.encode() for name in parsed):
+            raise ValueError("a name holds a NUL")
+        return {name: _header_value(value) for name, value in parsed.items()}
+    except (ValueError, RecursionError) as error:
+        raise BadEvent(f"the headers column must be a JSON object of names and values: {error}") from None
+
+
+def _header_value(value: object) -> bytes | None:
+    if value is None:
+        return None
+    return (str(value) if isinstance(value, str | Decimal) else json.dumps(value, default=float)).encode()

@@ -1,0 +1,221 @@
+-- The publisher's queries. The outbox table is always `o`, and a lane is `l.lane`.
+
+-- name: basis
+-- Changes with a restart or failover, with a restore or any change to the sequence, and with the settings.
+concat_ws('/', date_part('epoch', pg_postmaster_start_time()), pg_relation_filenode({sequence}::oid),
+          {fingerprint});
+
+-- name: stored_floors
+(SELECT floors FROM {schema}.outboxes
+ WHERE outbox = {outbox} AND floor_basis = {basis} AND pg_sequence_last_value({sequence}::oid) >= ALL (floors));
+
+-- name: unheld
+-- A scalar subquery is never planned as a hash of every hold.
+{lane} = l.lane AND {pending}
+AND ((SELECT NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox}))
+     OR (SELECT true FROM {schema}.outbox_holds h WHERE h.outbox = {outbox} AND h.hold = {hold}) IS NULL);
+
+-- name: ready
+{unheld} AND {order} > coalesce({floors}[l.lane + 1], {bottom});
+
+-- name: relaxed_commit
+-- A mark that a crash loses only repeats its event.
+SET LOCAL synchronous_commit = off;
+
+-- name: claim
+-- Only lanes with work are locked, so an idle poll writes nothing.
+SELECT l.lane
+FROM {schema}.lanes l
+CROSS JOIN LATERAL (SELECT {order} AS id FROM {table} o WHERE {ready} ORDER BY 1 LIMIT 1) oldest
+WHERE l.outbox = {outbox}
+ORDER BY oldest.id
+LIMIT {lanes}
+FOR UPDATE OF l SKIP LOCKED;
+
+-- name: lock_lane
+SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR UPDATE;
+
+-- name: read
+-- A statement of its own, so that it sees what the lanes' last holders settled. It skips no row and locks
+-- none. A heavy row comes without its fields, for `read_heavy`.
+SELECT {order}, o.relay_ctid::text, o.relay_contended, {light_fields}
+FROM unnest(%(lanes)s::int[]) AS l(lane)
+CROSS JOIN LATERAL (
+    SELECT o.*, o.ctid AS relay_ctid, o.xmax <> '0' AS relay_contended, {weight} <= {light_bytes} AS relay_light
+    FROM {table} o WHERE {ready} ORDER BY {order} LIMIT %(limit)s
+) o;
+
+-- name: read_heavy
+-- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
+WITH RECURSIVE taken AS (
+    SELECT 0 AS place, 0::bigint AS total, NULL::bigint AS id, NULL::text AS ctid, NULL::boolean AS contended,
+           {fields}
+    FROM (SELECT) AS one LEFT JOIN {table} o ON false
+    UNION ALL
+    SELECT place + 1, total + coalesce(octet_length(next.payload), 0) + coalesce(octet_length(next.headers), 0)
+                            + coalesce(octet_length(next.key), 0), next.*
+    FROM taken
+    LEFT JOIN LATERAL (
+        SELECT {order}, o.ctid::text, o.xmax <> '0', {fields}
+        FROM {table} o
+        WHERE o.ctid = (%(ctids)s::tid[])[place + 1] AND {order} = (%(ids)s::bigint[])[place + 1] AND {pending}
+        LIMIT 1
+    ) next ON true
+    WHERE total < %(budget)s AND place < cardinality(%(ids)s::bigint[])
+)
+SELECT id, ctid, contended, {field_names} FROM taken WHERE place > 0 ORDER BY place;
+
+-- name: unlocked
+SELECT o.ctid::text, {order} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+JOIN {table} o ON o.ctid = wanted.ctid AND {order} = wanted.id
+FOR {lock_strength} OF o SKIP LOCKED;
+
+-- name: mark
+-- A ctid alone may by now be another row's, or another partition's.
+UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+WHERE o.ctid = wanted.ctid AND {order} = wanted.id;
+
+-- name: delete
+DELETE FROM {table} o USING unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+WHERE o.ctid = wanted.ctid AND {order} = wanted.id;
+
+-- name: hold
+INSERT INTO {schema}.outbox_holds AS h
+    (outbox, hold, lane, head, state, topic, partition, aggregate_id, event_id, error, attempts, retry_at)
+SELECT {outbox}, {hold}, {lane}, {order}, stop.state, left({topic}, 300), stop.partition,
+       left({aggregate_id}, 1024), left({event_id}, 1024), stop.error, stop.attempts,
+       clock_timestamp() + stop.delay * interval '1 second'
+FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[], %(states)s::text[], %(partitions)s::int[], %(errors)s::text[],
+            %(attempts)s::int[], %(delays)s::float8[]) AS stop(ctid, id, state, partition, error, attempts, delay)
+JOIN {table} o ON o.ctid = stop.ctid AND {order} = stop.id
+ON CONFLICT (outbox, hold) DO UPDATE
+SET (head, state, partition, error, attempts, retry_at) =
+    (excluded.head, excluded.state, excluded.partition, excluded.error, excluded.attempts, excluded.retry_at);
+
+-- name: due_lanes
+SELECT DISTINCT lane FROM (
+    SELECT lane FROM {schema}.outbox_holds WHERE outbox = {outbox} AND retry_at <= now() ORDER BY retry_at LIMIT 200
+) due;
+
+-- name: due_holds
+SELECT hold FROM {schema}.outbox_holds
+WHERE outbox = {outbox} AND lane = %(lane)s AND retry_at <= now() ORDER BY retry_at LIMIT 50;
+
+-- name: heads
+-- A hold without a row was mended, published or deleted by hand.
+SELECT h.hold, h.attempts, head.*
+FROM {schema}.outbox_holds h
+LEFT JOIN LATERAL (
+    SELECT {order}, o.ctid::text FROM {table} o
+    WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1
+) head ON true
+WHERE h.outbox = {outbox} AND h.hold = ANY (%(holds)s::bytea[]);
+
+-- name: destinations
+-- One hold for each topic and partition that events wait for, by skipping along the index.
+WITH RECURSIVE destination AS (
+    (SELECT topic, partition, lane, hold, error FROM {schema}.outbox_holds
+     WHERE outbox = {outbox} AND state = 'waiting' ORDER BY topic, partition LIMIT 1)
+    UNION ALL
+    SELECT next.* FROM destination CROSS JOIN LATERAL (
+        SELECT topic, partition, lane, hold, error FROM {schema}.outbox_holds
+        WHERE outbox = {outbox} AND state = 'waiting' AND (topic, partition) > (destination.topic, destination.partition)
+        ORDER BY topic, partition LIMIT 1) next
+)
+SELECT * FROM destination;
+
+-- name: release
+DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = ANY (%(holds)s::bytea[]) RETURNING lane;
+
+-- name: release_destination
+WITH released AS (
+    DELETE FROM {schema}.outbox_holds
+    WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
+    RETURNING lane
+)
+SELECT DISTINCT lane FROM released;
+
+-- name: reset_floors
+-- In the same transaction as anything that makes a row below a floor ready again.
+UPDATE {schema}.outboxes
+SET generation = generation + 1,
+    floors = ARRAY(SELECT CASE WHEN place - 1 = ANY (%(lanes)s::int[]) THEN {bottom} ELSE floor END
+                   FROM unnest(floors) WITH ORDINALITY AS old(floor, place) ORDER BY place)
+WHERE outbox = {outbox};
+
+-- name: sequence_state
+SELECT pg_sequence_last_value(seqrelid), {basis}
+FROM pg_sequence WHERE seqrelid = {sequence}::oid AND seqcache = 1 AND seqincrement = 1;
+
+-- name: sequence_holders
+-- nextval locks its sequence until the transaction ends. A prepared transaction has no pid.
+SELECT virtualtransaction, pid IS NULL FROM pg_locks
+WHERE locktype = 'relation' AND relation = {sequence}::oid AND pid IS DISTINCT FROM pg_backend_pid()
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- name: possible_floors
+-- A stored floor above our horizon was safe for whoever stored it. A sweep starts from the bottom, and so
+-- lowers a floor that has a ready row under it.
+SELECT generation, {basis}, floors IS NOT NULL, {floors},
+       ARRAY(SELECT least(l.ceiling, (
+                 SELECT {order} - 1 FROM {table} o
+                 WHERE {unheld} AND {order} <= l.ceiling AND {order} > CASE WHEN %(sweep)s THEN {bottom} ELSE l.floor END
+                 ORDER BY {order} LIMIT 1))
+             FROM (SELECT lane, floor, greatest(floor, %(horizon)s::bigint) AS ceiling
+                   FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor) l
+             ORDER BY l.lane)
+FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: store_floors
+UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::bigint[], floor_basis = %(basis)s
+WHERE outbox = {outbox} AND generation = %(generation)s;
+
+-- name: backlog
+-- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense.
+SELECT coalesce(sum(CASE WHEN sample.count < {sample} THEN sample.count
+                         ELSE sample.count * (newest.id - sample.first + 1.0) / (sample.last - sample.first + 1.0)
+                    END), 0)::bigint,
+       greatest(date_part('epoch', now() - min(sample.oldest)), 0)
+FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (
+    SELECT count(*), min(id)::numeric AS first, max(id)::numeric AS last, min(created_at) AS oldest
+    FROM (SELECT {order} AS id, {created_at} AS created_at FROM {table} o
+          WHERE {lane} = l.lane AND {pending} ORDER BY 1 LIMIT {sample}) oldest_rows
+) sample
+CROSS JOIN LATERAL (
+    SELECT {order} AS id FROM {table} o WHERE {lane} = l.lane AND {pending} ORDER BY 1 DESC LIMIT 1
+) newest;
+
+-- name: parked
+SELECT count(*), coalesce(date_part('epoch', now() - min(since)), 0), array_agg(DISTINCT lane)
+FROM (SELECT since, lane FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked'
+      ORDER BY since LIMIT 100000) oldest;
+
+-- name: held
+-- Looks at the oldest rows of each lane only, which is where held rows collect.
+SELECT count(*)
+FROM unnest(%(lanes)s::int[]) AS l(lane)
+CROSS JOIN LATERAL (SELECT {order} AS id, {hold} AS hold FROM {table} o
+                    WHERE {lane} = l.lane AND {pending} ORDER BY 1 LIMIT %(limit)s) oldest
+JOIN {schema}.outbox_holds h ON h.outbox = {outbox} AND h.hold = oldest.hold
+WHERE h.state = 'parked' AND h.head <> oldest.id;
+
+-- name: outstanding
+SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
+               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld} ORDER BY {order} LIMIT 1) oldest)
+       OR EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= now());
+
+-- name: hold_counts
+SELECT state, count(*), min(error) FROM {schema}.outbox_holds WHERE outbox = {outbox} GROUP BY state;
+
+-- name: is_registered
+SELECT count(*) = {last_lane} + 1 FROM {schema}.lanes WHERE outbox = {outbox};
+
+-- name: has_unordered_rows
+SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
+               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {lane} = l.lane AND {pending}
+                                   AND {order} = 9223372036854775807 LIMIT 1) unordered);
+
+-- name: check_mapping
+-- Planning it checks the marker's values and the time zone.
+SELECT now() AT TIME ZONE {zone}, {fields} FROM (SELECT) AS one LEFT JOIN {table} o ON false AND {pending};
