@@ -1,0 +1,303 @@
+"""A sink's membership of its consumer group, and the records that it has fetched but not yet written."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import structlog
+from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from relay import metrics
+from relay.config import Settings
+from relay.errors import ConfigError, KafkaUnavailable, Refusal
+from relay.inbox.offsets import MARK, Position
+from relay.inbox.records import Reader, Received
+from relay.kafka import Partition, build_client, explain
+
+log = structlog.get_logger()
+
+_FETCH_COUNT = 500
+_LEAVE_TIMEOUT = 5.0
+_DOUBT_PAUSE = 1.0
+_CLASSIC_ONLY = ("session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy")
+_DEFAULTS = {
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 10,
+    "fetch.max.bytes": 4 * 1024 * 1024,
+    "queued.max.messages.kbytes": 16 * 1024,
+    "queued.min.messages": 20_000,
+    "topic.metadata.refresh.interval.ms": 5000,
+}
+_REQUIRED = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "enable.partition.eof": True,
+}
+
+
+@dataclass(eq=False)
+class Reading:
+    """One assignment of one partition. Until it has a position it is paused, and its records are dropped."""
+
+    position: Position | None = None
+    fetched: int = 0
+    committed: int = -1
+    doubted: bool = False
+    gap: str | None = None
+    position_after: float = 0.0
+
+
+def group_properties(settings: Settings, sink: str, worker: int) -> dict[str, object]:
+    own, given = settings.sinks[sink], settings.kafka.properties
+    properties: dict[str, object] = {"group.id": settings.group_of(sink)}
+    if own.protocol == "consumer" or given.get("group.protocol") == "consumer":
+        if refused := [name for name in _CLASSIC_ONLY if name in given]:
+            raise ConfigError(
+                f"kafka.properties: remove {' and '.join(refused)}. Under the consumer protocol, which sink "
+                f"{sink} uses, the broker decides these."
+            )
+        properties["group.protocol"] = "consumer"
+    else:
+        strategy = "cooperative-sticky" if own.protocol == "cooperative" else "range,roundrobin"
+        properties["partition.assignment.strategy"] = given.get("partition.assignment.strategy", strategy)
+    if instance := given.get("group.instance.id") or (own.static_membership and settings.kafka.instance_id):
+        properties["group.instance.id"] = instance if worker == 1 else f"{instance}-w{worker}"
+    return properties
+
+
+class Member:
+    """Used by one thread. Its callbacks never raise: that would drop records after the position has moved."""
+
+    def __init__(
+        self, settings: Settings, sink: str, worker: int, reader: Reader, before_revoke: Callable[[], None]
+    ) -> None:
+        self.readings: dict[Partition, Reading] = {}
+        self.buffer: list[Received] = []
+        self.buffer_bytes = 0
+        self.last_progress = time.monotonic()
+        self.has_joined = False
+        self.paused = False
+        self._sink, self._reader, self._before_revoke = sink, reader, before_revoke
+        self._log = log.bind(sink=sink, worker=worker)
+        self._properties = group_properties(settings, sink, worker)
+        strategy = str(self._properties.get("partition.assignment.strategy", "cooperative"))
+        self._incremental = "cooperative" in strategy
+        self._failure: Exception | None = None
+        self._complaints: set[int] = set()
+        self._topic_ids: dict[str, str] = {}
+        self._rebalancing_since: float | None = time.monotonic()
+        callbacks = {"on_commit": self._on_commit, "error_cb": self._on_error}
+        self._consumer = build_client(
+            Consumer, settings, {**_REQUIRED, **self._properties, **callbacks}, _DEFAULTS
+        )
+        topics = settings.sinks[sink].topics
+        self._consumer.subscribe(
+            topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
+        )
+
+    def fetch(self, wait: float) -> bool:
+        """Waits for the first record only, and takes what else is there. Returns whether anything came."""
+        try:
+            messages = self._consumer.consume(1, wait) if wait else self._consumer.consume(_FETCH_COUNT, 0)
+            self._take(messages)
+            if wait and messages:
+                self._take(self._consumer.consume(_FETCH_COUNT, 0))
+        except KafkaException as error:
+            self._failure = self._failure or self._fatal(error.args[0])
+        if self._failure:
+            raise self._failure
+        return bool(messages)
+
+    def _take(self, messages: list[Message]) -> None:
+        read, readings, size = self._reader.read, self.readings, 0
+        for message in messages:
+            if error := message.error():
+                self._notice(message, error)
+                continue
+            topic, partition, offset = message.topic() or "", message.partition() or 0, message.offset() or 0
+            reading = readings.get((topic, partition))
+            if reading is None or reading.position is None or offset < reading.fetched:
+                continue
+            try:
+                headers = message.headers() or ()
+            except (UnicodeDecodeError, SystemError):  # a second call's result would crash the interpreter
+                headers = None
+            key, value = message.key(), message.value()
+            event = read(topic, partition, offset, message.timestamp()[1], key, value, headers)  # type: ignore[arg-type]
+            self.buffer.append(event)
+            reading.fetched = offset + 1
+            size += event.size
+        self.buffer_bytes += size
+        if size:
+            self.last_progress = time.monotonic()
+
+    def _notice(self, message: Message, error: KafkaError) -> None:
+        partition = message.topic() or "", -1 if (number := message.partition()) is None else number
+        reading = self.readings.get(partition)
+        if error.code() == KafkaError._PARTITION_EOF:
+            if reading and reading.position:
+                reading.fetched = max(reading.fetched, message.offset() or 0)
+                self.last_progress = time.monotonic()
+            return
+        self._on_error(error)
+        if reading:  # the client may have stopped, or stepped over something that it could not read
+            self.unposition([partition])
+            reading.doubted = error.code() == KafkaError._AUTO_OFFSET_RESET
+            reading.position_after = 0 if reading.doubted else time.monotonic() + _DOUBT_PAUSE
+
+    def start_at(self, partition: Partition, position: Position) -> None:
+        reading = self.readings[partition]
+        if self._topic_ids.setdefault(partition[0], position.topic_id) != position.topic_id:
+            raise KafkaUnavailable(f"topic {partition[0]} was deleted and created again")
+        if position.gap:
+            if not reading.gap:
+                fix = f"stop the sink, then: relay offsets reset {self._sink} --to-earliest"
+                self._log.error(
+                    "retention_gap", topic=partition[0], partition=partition[1], gap=position.gap, fix=fix
+                )
+            reading.gap, reading.position_after = position.gap, time.monotonic() + 5 * _DOUBT_PAUSE
+            return
+        try:
+            self._consumer.seek(TopicPartition(*partition, position.offset))
+        except KafkaException:  # the client has not started the partition yet
+            reading.position_after = time.monotonic() + 0.1
+            return
+        reading.position, reading.fetched, reading.committed = position, position.offset, -1
+        reading.doubted, reading.gap, self.last_progress = False, None, time.monotonic()
+        if not self.paused:
+            self._consumer.resume([TopicPartition(*partition)])
+
+    def unposition(self, partitions: Iterable[Partition]) -> None:
+        dropped = set(partitions)
+        for partition in dropped:
+            self.readings[partition].position = None
+        self._consumer.pause(_listed(dropped))
+        self._drop(dropped)
+
+    def set_paused(self, paused: bool) -> None:
+        """A pause drops what the client has prefetched, so reading resumes from the buffer's end."""
+        self.paused, self.last_progress = paused, time.monotonic()
+        positioned = {partition: reading for partition, reading in self.readings.items() if reading.position}
+        if paused:
+            self._consumer.pause(_listed(positioned))
+            return
+        for partition, reading in positioned.items():
+            self._consumer.seek(TopicPartition(*partition, reading.fetched))
+        self._consumer.resume(_listed(positioned))
+
+    def put_back(self, events: list[Received]) -> None:
+        self.buffer[:0] = events
+        self.buffer_bytes += sum(event.size for event in events)
+
+    def _drop(self, partitions: set[Partition]) -> None:
+        kept = [event for event in self.buffer if (event.topic, event.partition) not in partitions]
+        self.buffer, self.buffer_bytes = [], 0
+        self.put_back(kept)
+
+    def commit(self, *, wait: bool = False) -> None:
+        """For Kafka's tools and dashboards. A failure costs nothing, since the database's offsets win."""
+        due = {
+            p: r
+            for p, r in self.readings.items()
+            if r.position and (wait or r.position.offset != r.committed)
+        }
+        offsets = [TopicPartition(*p, r.position.offset, MARK) for p, r in due.items() if r.position]
+        for offset in offsets:
+            due[offset.topic, offset.partition].committed = offset.offset
+        try:
+            if offsets:
+                self._consumer.commit(offsets=offsets, asynchronous=not wait)  # type: ignore[call-overload]
+        except KafkaException as error:
+            self._on_commit(error.args[0], offsets)
+
+    def leave(self, *, commit: bool) -> None:
+        """Gives up after a few seconds: with Kafka down, the client would wait out its session."""
+
+        def close() -> None:
+            with suppress(KafkaException, RuntimeError, SystemError):
+                if commit:
+                    self.commit(wait=True)
+                    self._log.info("offsets_committed")
+                self.readings.clear()
+                self._consumer.close()
+
+        self._before_revoke = lambda: None
+        closer = threading.Thread(target=close, daemon=True)
+        closer.start()
+        closer.join(_LEAVE_TIMEOUT)
+        self._log.info("left_group" if not closer.is_alive() else "left_group_unconfirmed")
+
+    def _on_commit(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
+        for partition in partitions:
+            if (error or partition.error) and (
+                reading := self.readings.get((partition.topic, partition.partition))
+            ):
+                reading.committed = -1
+
+    def _on_error(self, error: KafkaError) -> None:
+        if error.fatal() or error.code() == KafkaError._FATAL:
+            self._failure = self._failure or self._fatal(error)
+        elif error.code() not in self._complaints and error.code() != KafkaError._AUTO_OFFSET_RESET:
+            self._complaints.add(error.code())
+            self._log.warning("kafka_error", error=explain(error))
+
+    def _fatal(self, error: KafkaError) -> Exception:
+        instance, text = self._properties.get("group.instance.id"), explain(error)
+        duplicate = f"Another member of sink {self._sink} has the instance id {instance!r}"
+        fix = "Give each process its own host name or RELAY_KAFKA_INSTANCE_ID"
+        if instance and "fenced" in text.lower():
+            return Refusal(f"{duplicate}, and has taken this one's place. {fix}.")
+        if instance and "instance id" in text.lower().replace("_", " "):
+            # Under the consumer protocol it may be this process's killed predecessor, whose session will end.
+            return KafkaUnavailable(f"{duplicate}. Waiting for it to leave. {fix}.")
+        return KafkaUnavailable(f"Kafka: {text}")
+
+    def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
+        try:
+            # Any offset will do, since nothing is fetched before the stored one is known.
+            start = [TopicPartition(p.topic, p.partition, OFFSET_END) for p in assigned]
+            (consumer.incremental_assign if self._incremental else consumer.assign)(start)
+            consumer.pause(start)
+        except Exception as error:
+            self._failure = KafkaUnavailable(f"Kafka: {error}")
+        self.readings.update({(p.topic, p.partition): Reading() for p in assigned})
+        self.has_joined, self.last_progress = True, time.monotonic()
+        metrics.REBALANCES.labels(self._sink).inc()
+        if self._rebalancing_since is not None:
+            metrics.REBALANCE_TIME.observe(self._sink, [time.monotonic() - self._rebalancing_since])
+        self._rebalancing_since = None
+        self._log.info("assigned", partitions=_named(assigned), total=len(self.readings))
+
+    def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
+        try:
+            self._before_revoke()
+            self.commit(wait=True)
+        except Exception as error:
+            self._failure = error
+        self._give_up(revoked, "revoked")
+
+    def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
+        self._give_up(lost, "lost")
+
+    def _give_up(self, given: list[TopicPartition], how: str) -> None:
+        partitions = {(p.topic, p.partition) for p in given}
+        for partition in partitions:
+            if reading := self.readings.pop(partition, None):
+                reading.position = None
+        self._drop(partitions)
+        # Under the consumer protocol, no assignment need follow.
+        if "group.protocol" not in self._properties or not self.readings:
+            self._rebalancing_since = self._rebalancing_since or time.monotonic()
+        self._log.info(how, partitions=_named(given), total=len(self.readings))
+
+
+def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:
+    return [TopicPartition(*partition) for partition in partitions]
+
+
+def _named(partitions: list[TopicPartition]) -> list[str]:
+    return [f"{p.topic}:{p.partition}" for p in partitions]

@@ -1,0 +1,223 @@
+"""The sink's loop: fetch records while the writer applies the batch before them."""
+
+import time
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import structlog
+
+from relay.config import Settings
+from relay.errors import KafkaUnavailable
+from relay.inbox.handlers import Handler
+from relay.inbox.member import Member, Reading
+from relay.inbox.offsets import Position
+from relay.inbox.records import Received
+from relay.inbox.writer import Batch, OffsetsMoved, TopicReplaced, Writer, Written
+from relay.kafka import Cluster, Partition
+from relay.loop import Outage
+
+log = structlog.get_logger()
+
+_POLL = 0.1
+_COMMIT_INTERVAL = 0.5
+_UPKEEP_INTERVAL = 1.0
+_FULL_BEFORE_PAUSE = 1.0
+_REVOKE_PATIENCE = 5.0
+
+
+@dataclass
+class _Job:
+    future: futures.Future[Any]
+    finish: Callable[[Any], None]
+    batch: Batch | None = None
+
+
+class Sink:
+    def __init__(
+        self, settings: Settings, sink: str, worker: int, handler: Handler | None, cluster: Cluster
+    ) -> None:
+        self.name = f"sink-{sink}" if worker == 1 else f"sink-{sink}-{worker}"
+        self.member: Member | None = None
+        self.stalled = False
+        self._settings, self._sink, self._worker = settings, sink, worker
+        self._own = settings.sinks[sink]
+        self._writer = Writer(settings, sink, handler, cluster, batch_time(settings, sink))
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix=self.name)
+        self._outage = Outage(f"{self.name}-writer")
+        self._job: _Job | None = None
+        self._next_job = self._next_upkeep = self._next_commit = self._had_room = 0.0
+        self._wrote_since_upkeep = False
+
+    def step(self) -> float:
+        member = self.member or self._join()
+        if self.stalled:
+            raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
+        self._finish_job(member)
+        fetched = self._fetch(member)
+        if self._job is None and time.monotonic() >= self._next_job:
+            self._start_job(member)
+        elif self._job and not fetched:
+            futures.wait([self._job.future], _POLL)
+        if time.monotonic() >= self._next_commit:
+            self._next_commit = time.monotonic() + _COMMIT_INTERVAL
+            member.commit()
+        return 0
+
+    def oldest_event(self) -> Received | None:
+        """For another thread."""
+        job, member = self._job, self.member
+        waiting = job.batch.events if job and job.batch else []
+        return next(iter(waiting[:1] or (member.buffer[:1] if member else [])), None)
+
+    def _join(self) -> Member:
+        # Bad configuration shows before the group is disturbed.
+        self._thread.submit(self._writer.connect).result()
+        self.member = Member(
+            self._settings, self._sink, self._worker, self._writer.reader, self._before_revoke
+        )
+        self._had_room = time.monotonic()
+        return self.member
+
+    def _fetch(self, member: Member) -> bool:
+        """Polls at least once a second, so the sink stays in its group however long the writer takes."""
+        now, own = time.monotonic(), self._own
+        fill = max(len(member.buffer) / own.batch_size, member.buffer_bytes / own.batch_bytes)
+        if fill < 1:
+            self._had_room = now
+        if member.paused and fill < 0.5:
+            member.set_paused(False)
+        elif not member.paused and now - self._had_room > _FULL_BEFORE_PAUSE:
+            member.set_paused(True)
+        busy = self._job is not None or (now >= self._next_job and self._has_work(member))
+        if fill >= 1 and not member.paused:
+            time.sleep(0 if busy else _POLL)
+            return False
+        return member.fetch(0 if busy else _POLL)
+
+    def _has_work(self, member: Member) -> bool:
+        return bool(self._next_upkeep == 0 or _to_position(member) or _moved(member))
+
+    def _start_job(self, member: Member) -> None:
+        submit, writer = self._thread.submit, self._writer
+        moved = _moved(member)
+        if waiting := _to_position(member):
+            doubted = [partition for partition, reading in waiting.items() if reading.doubted]
+            self._job = _Job(
+                submit(writer.position, list(waiting), doubted), partial(self._positioned, member, waiting)
+            )
+        elif time.monotonic() >= self._next_upkeep and (self._wrote_since_upkeep or not moved):
+            positions = {p: reading.position for p, reading in member.readings.items() if reading.position}
+            self._wrote_since_upkeep = False
+            self._job = _Job(submit(writer.look_after, positions), self._looked_after)
+        elif moved:
+            batch = Batch(member.buffer, moved, {p: member.readings[p].fetched for p in moved})
+            member.buffer, member.buffer_bytes = [], 0
+            self._job = _Job(submit(writer.write, batch), partial(self._written, member, batch), batch)
+
+    def _finish_job(self, member: Member) -> None:
+        if self._job is None or not self._job.future.done():
+            return
+        job, self._job = self._job, None
+        try:
+            result = job.future.result()
+        except OffsetsMoved:
+            log.info("offsets_moved", sink=self._sink)
+            member.unposition(member.readings)
+        except TopicReplaced as topic:
+            raise KafkaUnavailable(f"topic {topic} was deleted") from None
+        except Exception as error:
+            # The same batch is tried again. If its commit did happen, the offsets will say so.
+            if job.batch:
+                member.put_back(_still_ours(member, job.batch, job.batch.events))
+            self._thread.submit(self._writer.close)
+            self._next_job = time.monotonic() + self._outage.failed(error)
+        else:
+            job.finish(result)
+            if job.batch or not _moved(member):
+                self._outage.over()
+
+    @staticmethod
+    def _positioned(
+        member: Member, asked: dict[Partition, Reading], positions: dict[Partition, Position]
+    ) -> None:
+        for partition, reading in asked.items():
+            if member.readings.get(partition) is reading:
+                member.start_at(partition, positions[partition])
+        member.commit()  # at once, so that an operator's reset is honoured only once
+
+    def _looked_after(self, more_may_be_due: bool) -> None:
+        self._next_upkeep = 0 if more_may_be_due else time.monotonic() + _UPKEEP_INTERVAL
+
+    def _written(self, member: Member, batch: Batch, written: Written) -> None:
+        member.put_back(_still_ours(member, batch, written.left))
+        for partition in _unchanged(member, batch):
+            member.readings[partition].position = batch.starts[partition]._replace(
+                offset=written.offsets[partition]
+            )
+        self._wrote_since_upkeep = True
+
+    def _before_revoke(self) -> None:
+        """If the batch does not end in time, its lock on the offsets keeps the next owner safe."""
+        if self.member and self._job and self._job.batch:
+            self._end_job(_REVOKE_PATIENCE)
+            self._finish_job(self.member)
+
+    def _end_job(self, patience: float | None) -> None:
+        if self._job:
+            self._writer.hurry.set()
+            futures.wait([self._job.future], patience)
+            self._writer.hurry.clear()
+
+    def recover(self) -> None:
+        self._end_job(None)
+        member, self.member, self._job, self.stalled = self.member, None, None, False
+        if member:
+            member.leave(commit=False)
+        self._thread.submit(self._writer.close)
+
+    def close(self) -> None:
+        log.info("fetching_stopped", sink=self._sink)
+        self._end_job(self._settings.daemon.grace / 2)
+        if self._job and not self._job.future.done():
+            self._writer.abandon()
+            log.warning("batch_rolled_back", sink=self._sink)
+        elif self._job and self._job.batch and self._job.future.exception():
+            log.warning("batch_rolled_back", sink=self._sink)
+        else:
+            if self._job and self._job.batch:
+                self._job.finish(self._job.future.result())
+            log.info("batch_finished", sink=self._sink)
+            self._writer.close()
+        if self.member:
+            self.member.leave(commit=True)
+
+
+def batch_time(settings: Settings, sink: str) -> float:
+    interval = settings.kafka.properties.get("max.poll.interval.ms", "")
+    return min(settings.sinks[sink].batch_time, (int(interval) if interval.isdigit() else 300_000) / 2000)
+
+
+def _to_position(member: Member) -> dict[Partition, Reading]:
+    now = time.monotonic()
+    return {p: r for p, r in member.readings.items() if r.position is None and r.position_after <= now}
+
+
+def _moved(member: Member) -> dict[Partition, Position]:
+    return {p: r.position for p, r in member.readings.items() if r.position and r.fetched > r.position.offset}
+
+
+def _unchanged(member: Member, batch: Batch) -> set[Partition]:
+    """The batch's partitions that were not revoked or put in doubt while it was being written."""
+    return {
+        p
+        for p, start in batch.starts.items()
+        if p in member.readings and member.readings[p].position is start
+    }
+
+
+def _still_ours(member: Member, batch: Batch, events: list[Received]) -> list[Received]:
+    ours = _unchanged(member, batch)
+    return [event for event in events if (event.topic, event.partition) in ours]

@@ -1,0 +1,177 @@
+-- The sink's queries. {sink} is its name and {table} is the inbox.
+
+-- name: store
+-- Returns NULL when every event is new, which is nearly always.
+WITH new AS (
+    INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
+                         kafka_topic, kafka_partition, kafka_offset, {content}, headers)
+    SELECT {sink}, id, aggregate_type, aggregate_id, type, topic, partition, "offset", content::{content_type}, headers::jsonb
+    FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
+                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(contents)s::{sent_type}[],
+                %(headers)s::text[])
+         AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", content, headers)
+    ON CONFLICT (consumer_name, event_id) DO NOTHING
+    RETURNING event_id
+)
+SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), ARRAY[]::text[]) END FROM new;
+
+-- name: claim
+WITH new AS (
+    INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
+                         kafka_topic, kafka_partition, kafka_offset, processed_at)
+    SELECT {sink}, *, now()
+    FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
+                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[])
+    ON CONFLICT (consumer_name, event_id) DO NOTHING
+    RETURNING event_id
+)
+SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), ARRAY[]::text[]) END FROM new;
+
+-- name: unclaim
+DELETE FROM {table} WHERE consumer_name = {sink} AND event_id = ANY (%(ids)s::text[]);
+
+-- name: seen
+SELECT id FROM unnest(%(ids)s::text[]) AS id_of(id)
+WHERE (SELECT true FROM {table} WHERE consumer_name = {sink} AND event_id = id_of.id);
+
+-- name: guard
+-- A cursor WITH HOLD is run to its end by COMMIT. This one fails, so no COMMIT succeeds until it is closed.
+DECLARE relay_guard NO SCROLL CURSOR WITH HOLD FOR
+SELECT {schema}.refuse('a handler cannot commit: the sink ends the batch''s transaction');
+
+-- name: begin_attempt
+SAVEPOINT relay_attempt;
+
+-- name: check_deferred
+-- Deferred constraints would fail the whole batch at its commit. This checks them, and leaves them deferred.
+SAVEPOINT relay_deferred;
+SET CONSTRAINTS ALL IMMEDIATE;
+ROLLBACK TO relay_deferred;
+
+-- name: unguard
+CLOSE relay_guard;
+
+-- name: keep_attempt
+RELEASE relay_attempt;
+
+-- name: undo_attempt
+ROLLBACK TO relay_attempt;
+RELEASE relay_attempt;
+
+-- name: set_trace
+SELECT set_config('relay.trace', %(trace)s, true);
+
+-- name: advance_sequences
+-- Returns each aggregate's highest sequence as it was before this statement.
+WITH incoming AS (SELECT * FROM unnest(%(aggregates)s::bytea[], %(sequences)s::bigint[]) AS i(aggregate, sequence)),
+advanced AS (
+    INSERT INTO {schema}.sink_sequences AS s SELECT {sink}, aggregate, sequence FROM incoming ORDER BY aggregate
+    ON CONFLICT (sink, aggregate) DO UPDATE SET sequence = greatest(s.sequence, excluded.sequence)
+)
+SELECT aggregate, (SELECT sequence FROM {schema}.sink_sequences s WHERE sink = {sink} AND s.aggregate = i.aggregate)
+FROM incoming i;
+
+-- name: offsets
+SELECT topic, partition, topic_id, next_offset, pruned_below, gap FROM {schema}.offsets WHERE sink = {sink};
+
+-- name: lock_offsets
+SELECT topic, partition, topic_id, next_offset, EXISTS (SELECT FROM {schema}.sink_events WHERE sink = {sink})
+FROM {schema}.offsets
+WHERE sink = {sink} AND (topic, partition) IN (SELECT * FROM unnest(%(topics)s::text[], %(partitions)s::int[]))
+ORDER BY topic, partition
+FOR UPDATE;
+
+-- name: advance_offsets
+UPDATE {schema}.offsets o SET next_offset = new.next_offset, updated_at = now()
+FROM unnest(%(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[]) AS new(topic, partition, next_offset)
+WHERE o.sink = {sink} AND (o.topic, o.partition) = (new.topic, new.partition);
+
+-- name: take_positioning_turn
+SELECT pg_advisory_xact_lock(hashtextextended('outbox-relay sink ' || {sink}, 0));
+
+-- name: set_offset
+INSERT INTO {schema}.offsets AS o (sink, topic, partition, topic_id, next_offset)
+VALUES ({sink}, %(topic)s, %(partition)s, %(topic_id)s, %(offset)s)
+ON CONFLICT (sink, topic, partition) DO UPDATE
+SET next_offset = excluded.next_offset, topic_id = excluded.topic_id, gap = NULL, updated_at = now(),
+    pruned_below = CASE WHEN o.topic_id = excluded.topic_id THEN o.pruned_below ELSE 0 END;
+
+-- name: set_gap
+UPDATE {schema}.offsets SET gap = %(gap)s WHERE sink = {sink} AND topic = %(topic)s AND partition = %(partition)s;
+
+-- name: already_parked
+SELECT id FROM unnest(%(ids)s::text[]) AS id_of(id)
+WHERE (SELECT true FROM {schema}.sink_events WHERE sink = {sink} AND event_id = id_of.id);
+
+-- name: lock_holds
+SELECT h.hold FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
+CROSS JOIN LATERAL (SELECT hold FROM {schema}.sink_holds WHERE sink = {sink} AND hold = wanted.hold FOR UPDATE) h;
+
+-- name: open_holds
+-- If another batch has just opened one of these, its event stays the oldest; the update only takes the lock.
+INSERT INTO {schema}.sink_holds AS h (sink, hold, error, attempts, retry_at)
+SELECT {sink}, hold, error, 1, clock_timestamp() + delay * interval '1 second'
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(delays)s::float8[]) AS new(hold, error, delay)
+ORDER BY hold
+ON CONFLICT (sink, hold) DO UPDATE SET attempts = h.attempts;
+
+-- name: set_aside
+-- All events' headers come in two flat arrays, of which each event takes a slice.
+INSERT INTO {schema}.sink_events (sink, event_id, hold, aggregate_id, event_type, topic, partition, kafka_offset,
+                                  kafka_timestamp, key, value, header_names, header_values)
+SELECT {sink}, id, hold, left(aggregate_id, 1024), left(type, 1024), topic, partition, "offset", timestamp, key, value,
+       header.names, header.values
+FROM unnest(%(ids)s::text[], %(holds)s::bytea[], %(aggregate_ids)s::text[], %(types)s::text[], %(topics)s::text[],
+            %(partitions)s::int[], %(offsets)s::bigint[], %(timestamps)s::bigint[], %(keys)s::bytea[],
+            %(values)s::bytea[])
+     WITH ORDINALITY AS event(id, hold, aggregate_id, type, topic, partition, "offset", timestamp, key, value, place)
+LEFT JOIN (
+    SELECT place, array_agg(name ORDER BY n) AS names, array_agg(value ORDER BY n) AS values
+    FROM unnest(%(header_places)s::bigint[], %(header_names)s::bytea[], %(header_values)s::bytea[])
+         WITH ORDINALITY AS flat(place, name, value, n)
+    GROUP BY place
+) header USING (place)
+ORDER BY place
+ON CONFLICT (sink, event_id) DO NOTHING;
+
+-- name: lock_due_holds
+SELECT hold, error IS NOT NULL, attempts FROM {schema}.sink_holds
+WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
+FOR UPDATE SKIP LOCKED;
+
+-- name: oldest_events
+SELECT id, hold, topic, partition, kafka_offset, kafka_timestamp, key, coalesce(corrected_value, value),
+       header_names, header_values
+FROM (
+    SELECT e.*, sum(coalesce(octet_length(coalesce(corrected_value, value)), 0) + coalesce(octet_length(key), 0))
+                OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
+    FROM unnest(%(holds)s::bytea[], %(limits)s::int[]) AS due(hold, most)
+    CROSS JOIN LATERAL (SELECT * FROM {schema}.sink_events
+                        WHERE sink = {sink} AND hold = due.hold ORDER BY id LIMIT due.most) e
+) oldest
+WHERE coalesce(bytes_before, 0) < %(budget)s
+ORDER BY id;
+
+-- name: remove_events
+DELETE FROM {schema}.sink_events WHERE id = ANY (%(ids)s::bigint[]);
+
+-- name: update_holds
+UPDATE {schema}.sink_holds h
+SET error = new.error, attempts = new.attempts, retry_at = clock_timestamp() + new.delay * interval '1 second'
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(attempts)s::int[], %(delays)s::float8[])
+     AS new(hold, error, attempts, delay)
+WHERE h.sink = {sink} AND h.hold = new.hold;
+
+-- name: close_empty_holds
+DELETE FROM {schema}.sink_holds h
+WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[])
+  AND (SELECT true FROM {schema}.sink_events e WHERE e.sink = {sink} AND e.hold = h.hold LIMIT 1) IS NULL;
+
+-- name: hold_counts
+-- Counts stop at 100,000, so that their cost does not grow with an incident.
+SELECT parked, greatest(events - parked, 0), age, due
+FROM (SELECT count(error) AS parked, coalesce(date_part('epoch', now() - min(since)), 0) AS age
+      FROM (SELECT * FROM {schema}.sink_holds WHERE sink = {sink} LIMIT 100000) h) holds,
+     (SELECT count(*) AS events
+      FROM (SELECT FROM {schema}.sink_events WHERE sink = {sink} AND hold IS NOT NULL LIMIT 100000) e) events,
+     (SELECT EXISTS (SELECT FROM {schema}.sink_holds WHERE sink = {sink} AND retry_at <= now()) AS due) due;
