@@ -1,0 +1,3 @@
+from relay.cli import main
+
+main(prog_name="relay")
