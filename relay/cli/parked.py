@@ -1,0 +1,158 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, BinaryIO
+
+import click
+
+from relay import limits
+from relay.cli.common import load_settings
+from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
+from relay.database import connect
+from relay.errors import RelayError
+from relay.tools.parked import Entry, Parked
+
+_SHOWN = 50
+
+
+@click.group()
+def parked() -> None:
+    """Events that failed, in the outbox or in a sink, and the later ones that they hold."""
+
+
+def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.argument("ids", nargs=-1, metavar="[EVENT_ID]..."),
+        click.option("--aggregate", metavar="ID", help="Only this aggregate's."),
+        click.option("--sink", metavar="NAME", help="Only this sink's."),
+        click.option("--outbox", is_flag=True, help="Only the outbox's."),
+        click.option("--all", "everything", is_flag=True, help="All of them."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tuple[Parked, list[Entry]]]:
+    if needed and not (everything or any(filters.values())):
+        raise click.UsageError("Say which events: ids, --aggregate, --sink, --outbox or --all.")
+    settings = load_settings()
+    with connect(settings.database) as conn:
+        store = Parked(conn, settings)
+        entries = store.find(**filters)
+        if needed and (unknown := set(filters["ids"]) - {entry.event_id for entry in entries}):
+            raise RelayError(f"Not parked or held: {', '.join(sorted(unknown))}. See `relay parked list`.")
+        yield store, entries
+
+
+@parked.command("list")
+@_selection
+@json_option
+def list_(as_json: bool, **selection: Any) -> None:
+    """List parked and held events: why, since when, and what frees them."""
+    with _selected(needed=False, **selection) as (_, entries):
+        if as_json:
+            say_json([entry.public() for entry in entries])
+        elif entries:
+            _print(entries)
+            for entry in [entry for entry in entries[:_SHOWN] if entry.state == "parked"][:5]:
+                say(f"Once the cause is mended: {entry.fix}")
+        else:
+            say("Nothing is parked.")
+
+
+@parked.command()
+@_selection
+@json_option
+def show(as_json: bool, **selection: Any) -> None:
+    """Show events whole, with their errors."""
+    with _selected(needed=True, **selection) as (store, entries):
+        whole = [{**entry.public(), "content": store.content(entry)} for entry in entries]
+    if as_json:
+        say_json(whole)
+        return
+    for fields in whole:
+        content = fields.pop("content")
+        assert content is None or isinstance(content, dict)
+        lines = [f"{name}: {value}" for name, value in fields.items() if value is not None]
+        lines += [f"  {name}: {value}" for name, value in (content or {}).items() if value is not None]
+        say("\n".join(lines) + "\n")
+
+
+@parked.command()
+@_selection
+@click.option("--payload", type=click.File("rb"), help="A file with a corrected payload, or - for stdin.")
+def retry(payload: BinaryIO | None, **selection: Any) -> None:
+    """Ask a daemon to try parked events again. The events that they hold follow."""
+    with _selected(needed=True, **selection) as (store, entries):
+        if payload is None and selection["ids"]:
+            for entry in entries:
+                if entry.state == "held" and entry.fix and entry.blocked_by not in selection["ids"]:
+                    raise RelayError(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
+        chosen = _chosen(entries, selection)
+        if payload and len(chosen) != 1:
+            raise RelayError(
+                f"--payload corrects one event, and {len(chosen)} match. Give its id and --sink."
+            )
+        corrected = payload.read(limits.EVENT_BYTES + 1) if payload else None
+        asked = sum(store.retry(entry, corrected) for entry in chosen if payload or entry.state == "parked")
+    say(f"Asked for a retry of {asked} event(s). A running daemon does it within seconds.")
+
+
+@parked.command()
+@_selection
+@click.option("--reason", help="For the audit log. Without it, the event's error.")
+@execute_option
+def discard(reason: str | None, execute: bool, **selection: Any) -> None:
+    """Move parked events to the audit log, and so release the ones that they hold.
+
+    A held event is discarded only if it is named by its id.
+    """
+    with _selected(needed=True, **selection) as (store, entries):
+        chosen = _chosen(entries, selection)
+        if not chosen:
+            say("Nothing is parked.")
+        elif not execute:
+            _print(chosen)
+            say(f"{len(chosen)} event(s) would move to the audit log, and never take effect.")
+            say_preview()
+        else:
+            # Held ones first: once their parked event is gone, a daemon may carry them.
+            count = sum(
+                store.discard(entry, reason) for entry in sorted(chosen, key=lambda e: e.state != "held")
+            )
+            say(f"Discarded {count} event(s). The audit log has them.")
+
+
+def _chosen(entries: list[Entry], selection: dict[str, Any]) -> list[Entry]:
+    return entries if selection["ids"] else [entry for entry in entries if entry.state == "parked"]
+
+
+def _print(entries: list[Entry]) -> None:
+    now = datetime.now(UTC)
+    rows = [
+        (
+            e.state,
+            f"{e.side} {e.name}",
+            e.topic,
+            e.aggregate_id,
+            e.event_id,
+            span((now - e.since).total_seconds()),
+            _why(e, now),
+        )
+        for e in entries[:_SHOWN]
+    ]
+    say_table(["State", "In", "Topic", "Aggregate", "Event", "For", "Why"], rows)
+    if len(entries) > _SHOWN:
+        say(f"And {len(entries) - _SHOWN} more. --json lists them all.")
+
+
+def _why(entry: Entry, now: datetime) -> str:
+    if entry.error is None:
+        return "being released"
+    if entry.state == "held":
+        return f"behind {entry.blocked_by or 'an event without an id'}"
+    wait = entry.retry_at and max((entry.retry_at - now).total_seconds(), 0)
+    then = "waits for an operator" if wait is None else f"next in {span(wait)}"
+    return f"{entry.error} [{entry.attempts} tries; {then}]"
