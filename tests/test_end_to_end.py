@@ -45,7 +45,11 @@ def test_run_carries_an_emitted_event_whole_and_stops_cleanly(relay, database, t
     assert names == ["id", "eventType", "aggregateType", "sequence", "occurredAt", "traceparent"]
     stored = json.loads(database.value("SELECT to_json(i)::text FROM inbox_events i"))
     assert stored["event_id"] == stored["headers"]["id"] == event_id
-    assert (stored["aggregate_type"], stored["aggregate_id"], stored["event_type"]) == ("Order", "ORD-1", "Paid")
+    assert (stored["aggregate_type"], stored["aggregate_id"], stored["event_type"]) == (
+        "Order",
+        "ORD-1",
+        "Paid",
+    )
     assert (stored["kafka_topic"], stored["kafka_offset"], stored["processed_at"]) == (topic, 0, None)
     assert database.value("SELECT payload->>'amount' FROM inbox_events") == "12.500"
     assert database.value("SELECT (headers->>'occurredAt')::timestamptz FROM inbox_events") == database.value(

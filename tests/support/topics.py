@@ -83,11 +83,15 @@ class Topics:
 
     def read(self, topic, timeout=60):
         """Every committed record, by partition and then offset."""
+        return sorted(self.scan(topic, timeout), key=lambda record: record[:2])
+
+    def scan(self, topic, timeout=60):
+        """Yields every committed record, in order within each partition."""
         unfinished = set(self.partitions(topic))
         options = {"enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
         options |= {"group.id": "reader", "fetch.queue.backoff.ms": 10}
         consumer = Consumer(self.client_properties | options)
-        records, deadline = [], time.monotonic() + timeout
+        deadline = time.monotonic() + timeout
         try:
             consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unfinished])
             while unfinished:
@@ -97,14 +101,13 @@ class Topics:
                 for m in consumer.consume(1000, 0.02):
                     if not m.error():
                         content = m.key(), m.value(), m.headers() or [], m.timestamp()[1]
-                        records.append(Record(m.partition(), m.offset(), *content))
+                        yield Record(m.partition(), m.offset(), *content)
                     elif m.error().code() == KafkaError._PARTITION_EOF:
                         unfinished.discard(m.partition())
                     else:
                         raise KafkaException(m.error())
         finally:
             consumer.close()
-        return sorted(records, key=lambda record: record[:2])
 
     def delete_created(self):
         if self._created:

@@ -3,7 +3,7 @@
 import itertools
 import random
 import threading
-import uuid
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -24,23 +24,36 @@ CREATE TABLE IF NOT EXISTS written_events (
   event_id text PRIMARY KEY,
   aggregate_type text NOT NULL, aggregate_id text NOT NULL, number integer NOT NULL)
 """
-LOCK_ORDER = """
-INSERT INTO written_orders AS o VALUES (%s, 1) ON CONFLICT (id) DO UPDATE SET events = o.events + 1
-RETURNING events
-"""
-WRITE_EVENT = """
-WITH ledger AS (INSERT INTO written_events VALUES (%(id)s, %(type)s, %(order)s, %(number)s))
+# The events take their ids only after the order's row is locked, since they are selected from it.
+WRITE_EVENTS = """
+WITH turn AS (
+  INSERT INTO written_orders AS o VALUES (%(order)s, %(count)s)
+  ON CONFLICT (id) DO UPDATE SET events = o.events + excluded.events RETURNING events),
+ledger AS (
+  INSERT INTO written_events
+  SELECT gen_random_uuid(), %(type)s, %(order)s, generate_series(events - %(count)s + 1, events) FROM turn
+  RETURNING *)
 INSERT INTO outbox (aggregate_type, aggregate_id, event_type, event_id, payload)
-VALUES (%(type)s, %(order)s, 'OrderChanged', %(id)s,
-        jsonb_build_object('number', %(number)s, 'padding', repeat('x', %(padding)s)))
+SELECT aggregate_type, aggregate_id, %(event_type)s, event_id,
+       jsonb_build_object('number', number, 'padding', repeat('x', %(padding)s))
+FROM ledger ORDER BY number
+RETURNING event_id
 """
+
+
+def write_events(conn, aggregate_type, order, count, *, event_type="OrderChanged", padding=0):
+    """Returns their ids. The caller ends the transaction."""
+    values = {"type": aggregate_type, "order": order, "count": count}
+    rows = conn.execute(WRITE_EVENTS, values | {"event_type": event_type, "padding": padding})
+    return [event_id for (event_id,) in rows]
 
 
 class Writers:
     """Write from `start` until `stop`, or until `transactions` were tried; they ride out database outages.
 
     `hot` is the share of transactions that go to the first aggregate. Each writer rests `pause` seconds
-    between transactions, which leaves processor time for the code under test.
+    between transactions, which leaves processor time for the code under test, and longer while more than
+    `rate` events a second have committed. A transaction's number of events is drawn from `sizes`.
     """
 
     def __init__(
@@ -56,11 +69,13 @@ class Writers:
         padding=0,
         pause=0.002,
         seed=0,
+        sizes=(1, 1, 1, 3),
+        rate=float("inf"),
     ):
         self.url = getattr(database, "url", database)
         self.aggregate_type, self.aggregates, self.padding = aggregate_type, aggregates, padding
         self.threads, self.transactions, self.pause, self.seed = threads, transactions, pause, seed
-        self.rollbacks, self.hot = rollbacks, hot
+        self.rollbacks, self.hot, self.sizes, self.rate = rollbacks, hot, sizes, rate
         self.acknowledged, self.rolled_back = [], []  # Event ids so far, for progress.
         self._tried = itertools.count()
         self._stopping = threading.Event()
@@ -69,6 +84,7 @@ class Writers:
             conn.execute(TABLES)
 
     def start(self):
+        self._began = time.monotonic()
         pool = ThreadPoolExecutor(self.threads)
         self._work = [
             pool.submit(self._write, random.Random(f"{self.seed}/{n}")) for n in range(self.threads)
@@ -100,20 +116,19 @@ class Writers:
         while not self._stopping.is_set():
             try:
                 with psycopg.connect(self.url, connect_timeout=5) as conn:
-                    while not self._stopping.wait(self.pause):
+                    while not self._stopping.wait(self._rest()):
                         if self.transactions is not None and next(self._tried) >= self.transactions:
                             return
                         self._transact(conn, chance)
             except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction):
                 self._stopping.wait(0.1)
 
+    def _rest(self):
+        return max(self.pause, self._began + len(self.acknowledged) / self.rate - time.monotonic())
+
     def _transact(self, conn, chance):
         order = f"order-{0 if chance.random() < self.hot else chance.randrange(self.aggregates)}"
-        event = {"type": self.aggregate_type, "order": order, "padding": self.padding}
-        ids = [str(uuid.uuid4()) for _ in range(chance.choice((1, 1, 1, 3)))]
-        for event_id in ids:
-            (number,) = conn.execute(LOCK_ORDER, [order]).fetchone()
-            conn.execute(WRITE_EVENT, event | {"id": event_id, "number": number})
+        ids = write_events(conn, self.aggregate_type, order, chance.choice(self.sizes), padding=self.padding)
         if chance.random() < self.rollbacks:
             conn.rollback()
             self.rolled_back += ids
