@@ -1,0 +1,162 @@
+"""The real Debezium outbox router, in a standalone Kafka Connect worker on loopback."""
+
+import json
+import urllib.error
+import urllib.request
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from relay.sandbox import Workspace, free_port, maven_artifacts
+from relay.sandbox.downloads import java_home
+from relay.sandbox.kafka import QUICK_START_JVM, VERSION
+from relay.sandbox.process import LOOPBACK
+from tests.support.topics import unique_name
+
+ARTIFACTS = (
+    "io.debezium:debezium-connector-postgres:3.7.1.Final",
+    f"org.apache.kafka:connect-runtime:{VERSION}",
+    "org.slf4j:slf4j-simple:1.7.36",
+)
+STRING_CONVERTER = "org.apache.kafka.connect.storage.StringConverter"
+JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"
+
+# The table that the router expects unless told otherwise.
+DEBEZIUM_TABLE = """
+CREATE TABLE outbox (
+  id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL,
+  type varchar(255) NOT NULL, payload jsonb)
+"""
+# A connector's properties for the table that `relay migrate` creates, with the relay's five headers.
+RELAY_TABLE = {
+    "transforms.outbox.table.field.event.id": "event_id",
+    "transforms.outbox.table.field.event.key": "aggregate_id",
+    "transforms.outbox.route.by.field": "aggregate_type",
+    "transforms.outbox.table.fields.additional.placement": "event_type:header:eventType,"
+    "aggregate_type:header:aggregateType,id:header:sequence,created_at:header:occurredAt",
+}
+_STREAMS = """
+SELECT FROM pg_replication_slots s JOIN pg_stat_replication r ON r.pid = s.active_pid
+WHERE slot_name = %s AND state IN ('catchup', 'streaming')
+"""
+
+
+def routed_to(topic):
+    """A connector's property for its topic, in which ${routedByValue} is the aggregate type."""
+    return {"transforms.outbox.route.topic.replacement": topic}
+
+
+class Debezium:
+    """Entered once every connector streams. It sends no row that was there before.
+
+    `url` is a superuser's, on a server with wal_level = logical. Each of `connectors` is one connector's
+    properties, over those for public.outbox in the shape of DEBEZIUM_TABLE under string converters.
+    With none given there is one. `names` lists them. Their topics must exist unless the broker creates them.
+    """
+
+    def __init__(self, url, brokers, *connectors, worker=None, jvm_options=QUICK_START_JVM):
+        self.url, self.names, self.port = url, [], free_port()
+        self._connectors, self._jvm_options = connectors or [{}], jvm_options
+        self._jars = maven_artifacts(*ARTIFACTS)
+        self.workspace = Workspace()
+        self._worker = {
+            "bootstrap.servers": brokers,
+            "listeners": f"http://{LOOPBACK}:{self.port}",
+            "key.converter": STRING_CONVERTER,
+            "value.converter": STRING_CONVERTER,
+            "offset.storage.file.filename": self.workspace.path / "offsets",
+            "offset.flush.interval.ms": 1000,
+            "plugin.discovery": "service_load",  # Scanning every class takes several seconds.
+            **(worker or {}),
+        }
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def request(self, method, path, body=None):
+        """One call to Connect's REST interface; returns the JSON answer."""
+        request = urllib.request.Request(
+            f"http://{LOOPBACK}:{self.port}{path}",
+            None if body is None else json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+            method=method,
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(request, timeout=120) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            error.add_note(error.read().decode())
+            raise
+
+    def add(self, *connectors):
+        """Returns their names once they stream. A connector's slot and publication have its name."""
+        server, names = conninfo_to_dict(self.url), []
+        for extra in connectors:
+            name = extra.get("name") or unique_name("outbox").replace("-", "_")
+            properties = {
+                "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+                "database.hostname": server["host"],
+                **{f"database.{key}": server[key] for key in ("port", "user", "password", "dbname")},
+                "plugin.name": "pgoutput",
+                **dict.fromkeys(("name", "topic.prefix", "slot.name", "publication.name"), name),
+                "publication.autocreate.mode": "filtered",
+                "table.include.list": "public.outbox",
+                "snapshot.mode": "no_data",
+                "transforms": "outbox",
+                "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
+                **extra,
+            }
+            self.request("PUT", f"/connectors/{name}/config", {k: _text(v) for k, v in properties.items()})
+            names.append(name)
+        for name in names:
+            self.wait_streaming(name)
+        self.names += names
+        return names
+
+    def wait_streaming(self, name):
+        def streams():
+            if conn.execute(_STREAMS, [name]).rowcount:
+                return True
+            for task in self.request("GET", f"/connectors/{name}/status")["tasks"]:
+                assert task["state"] != "FAILED", task["trace"]
+            return False
+
+        with psycopg.connect(self.url, autocommit=True) as conn:
+            self.process.wait_ready(streams)
+
+    def _answers(self):
+        try:
+            return self.request("GET", "/health")["status"] == "healthy"
+        except OSError:
+            return False
+
+    def __enter__(self):
+        properties = "".join(f"{key}={_text(value)}\n" for key, value in self._worker.items())
+        command = [
+            java_home() / "bin" / "java",
+            *self._jvm_options,
+            "-XX:-UsePerfData",
+            f"-Djava.io.tmpdir={self.workspace.path}",
+            "-Djava.net.preferIPv4Stack=true",
+            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+            *("-cp", self._jars / "*", "org.apache.kafka.connect.cli.ConnectStandalone"),
+            self.workspace.write("worker.properties", properties),
+        ]
+        try:
+            self.process = self.workspace.start("connect", command)
+            self.process.wait_ready(self._answers)
+            self.add(*self._connectors)
+        except BaseException:
+            self.workspace.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        """The slots stay, and hold back the server's WAL until their database is dropped."""
+        self.workspace.close()
+
+
+def _text(value):
+    return str(value).lower() if isinstance(value, bool) else str(value)
