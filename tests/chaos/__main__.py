@@ -1,0 +1,45 @@
+import time
+
+import click
+
+from tests.chaos import orders
+from tests.chaos.rig import Rig
+
+
+@click.command()
+@click.option("--seed", default=1, show_default=True)
+@click.option("--minutes", default=2.0, show_default=True, help="How long faults are done for.")
+@click.option("--rate", default=1500, show_default=True, help="Events written in a second.")
+@click.option("--sagas", type=int, help="Run this many sagas under the faults instead.")
+def main(seed, minutes, rate, sagas):
+    """Random faults on three brokers, two databases, three publishers and three sinks, then a verdict."""
+    began = time.monotonic()
+
+    def say(text):
+        click.echo(f"{time.monotonic() - began:6.1f} s  {text}", err=True)
+
+    if sagas:
+        from tests.chaos import sagas as saga_run
+
+        raise SystemExit(0 if saga_run.run(sagas, seed) else 1)
+    with Rig() as rig:
+        verdict, faults, surprises = orders.run(rig, seed, 60 * minutes, rate, say)
+    figures = {
+        **dict(faults.most_common()),
+        "faults in all": faults.total(),
+        "events committed": verdict.committed,
+        "repeats in the topic": verdict.repeats,
+        **verdict.counts(),
+        "unexpected errors": len(surprises),
+    }
+    for label, figure in figures.items():
+        click.echo(f"{label:<28}{figure:>10,}")
+    for line in surprises[:5]:
+        click.echo(line)
+    for place, findings in (("topic", verdict.topic), ("effects", verdict.effects)):
+        for kind, ids in findings.faults().items():
+            click.echo(f"{kind} in the {place}: {ids[:5]}")
+    raise SystemExit(1 if surprises or any(verdict.counts().values()) else 0)
+
+
+main(prog_name="./dev chaos")

@@ -1,0 +1,47 @@
+"""`python -m tests.chaos.mutants NAME ARGUMENTS` is `relay ARGUMENTS` with one safeguard taken out."""
+
+import sys
+
+from relay import queries
+from relay.cli import main
+from relay.inbox import member
+from relay.inbox.table import Inbox
+from relay.outbox.producer import RoundProducer
+from relay.outbox.table import Outbox
+
+
+def _rewrite(file, name, old, new):
+    templates = queries._templates(file)
+    assert old in templates[name], f"{name} in {file}.sql no longer has {old!r}"
+    templates[name] = templates[name].replace(old, new)
+
+
+def mark_before_acknowledgement():
+    send = RoundProducer.send
+    RoundProducer.send = lambda *arguments: send(*arguments) and {}
+
+
+def no_lane_lock():
+    """Rows are locked instead, as in most pollers."""
+    _rewrite("outbox", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
+    _rewrite("outbox", "read", "LIMIT %(limit)s", "LIMIT %(limit)s FOR UPDATE SKIP LOCKED")
+    Outbox.locked = lambda *_: []
+
+
+def no_dedup():
+    insert = Inbox.insert
+    Inbox.insert = lambda self, conn, events: [insert(self, conn, events), events][1]
+
+
+def no_hold():
+    """Only the parked row itself stays behind."""
+    _rewrite("outbox", "unheld", "h.hold = {hold}", "h.hold = {hold} AND h.head = {order}")
+
+
+def reads_aborted_transactions():
+    member._REQUIRED["isolation.level"] = "read_uncommitted"
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    main(sys.argv[2:])

@@ -1,0 +1,98 @@
+"""The servers and daemons that faults are done to."""
+
+import contextlib
+import sys
+import threading
+
+from relay.sandbox import Kafka, Postgres
+from tests.support.databases import Database
+from tests.support.proxy import Proxy
+from tests.support.runner import QUICK_SESSIONS, Relay
+from tests.support.topics import Topics
+
+# Short, so that a fault of a few seconds outlasts them and the code behind them runs.
+IMPATIENT = {
+    "RELAY_DATABASE_TIMEOUT": "5",
+    "RELAY_OUTBOX_PRODUCE_TIMEOUT": "2",
+    "RELAY_RETRY_ATTEMPTS": "100000",
+    "RELAY_RETRY_BACKOFF": "0.5",
+    "RELAY_RETRY_MAX_BACKOFF": "2",
+    **QUICK_SESSIONS,
+}
+_BROKER = {
+    "auto.create.topics.enable": False,
+    "broker.session.timeout.ms": 4000,
+    "broker.heartbeat.interval.ms": 500,
+    "replica.lag.time.max.ms": 5000,
+    "controlled.shutdown.enable": False,
+}
+# A crash here ends processes, not the machine, so what was written without fsync is still there.
+_POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB"}
+
+
+class Rig(contextlib.ExitStack):
+    """Three brokers and two PostgreSQL servers. Daemons reach each through a proxy; the suite goes around."""
+
+    def __enter__(self):
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            self.links = {}
+            self.servers = [self.enter_context(Postgres(_POSTGRES)) for _ in range(2)]
+            for number, server in enumerate(self.servers):
+                self._link(f"postgres-{number}", server.port)
+            self.kafka = self.enter_context(
+                Kafka(3, _BROKER, advertise=lambda port: self._link(f"broker-{len(self.links) - 1}", port))
+            )
+            self.topics = Topics(self.kafka.listener("INTERNAL"), {"log_level": 0})
+            undo.pop_all()
+        return self
+
+    def _link(self, name, port):
+        self.links[name] = self.enter_context(Proxy(port))
+        return self.links[name].port
+
+    def database(self, server):
+        """A new, migrated database on server 0 or 1."""
+        database = Database(self.servers[server].superuser_url)
+        with contextlib.closing(Relay()) as relay:
+            relay.run("migrate", database=database)
+        return database
+
+    def proxied(self, database):
+        [link] = [link for link in self.links.values() if link.target == database.port]
+        return database.url_through(link.port)
+
+
+class Fleet(contextlib.AbstractContextManager):
+    """Named daemons. None may end unless a fault ends it."""
+
+    def __init__(self, rig, module="relay", *before):
+        self.relay = Relay(rig.kafka.bootstrap, (sys.executable, "-m", module, *before))
+        self.relay.env |= IMPATIENT
+        self.daemons = {}
+        self._rig, self._recipes, self._lock = rig, {}, threading.Lock()
+
+    def add(self, name, *arguments, database, settings=None, env=None):
+        self._recipes[name] = arguments, {"database": database, "settings": settings, "env": env}
+        self.start(name)
+
+    def start(self, name):
+        arguments, options = self._recipes[name]
+        self.daemons[name] = self.command(*arguments, **options)
+
+    def command(self, *arguments, database, **options):
+        """Starts any relay command, through the proxies."""
+        with self._lock:
+            return self.relay.start(*arguments, database=self._rig.proxied(database), http=False, **options)
+
+    def check_running(self):
+        for name, daemon in self.daemons.copy().items():
+            if daemon.returncode is not None and self.daemons.get(name) is daemon:
+                raise AssertionError(f"{name} ended by itself:\n{daemon.describe()}")
+
+    def surprises(self):
+        """Errors that the relay did not know to be an outage or a bad event."""
+        return [line for process in self.relay.processes for line in process.logs(kind="internal")]
+
+    def __exit__(self, *_):
+        self.relay.close()
