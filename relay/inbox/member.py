@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import structlog
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from relay import metrics
 from relay.config import Settings
@@ -70,7 +70,11 @@ def group_properties(settings: Settings, sink: str, worker: int) -> dict[str, ob
 
 
 class Member:
-    """Used by one thread. Its callbacks never raise: that would drop records after the position has moved."""
+    """Used by one thread. Its callbacks never raise: that would drop records after the position has moved.
+
+    The client is only ever given absolute offsets that the database holds, and may not reset one. So it moves
+    forward only by reading, and a race between a seek, a pause and a rebalance can only repeat records.
+    """
 
     def __init__(
         self, settings: Settings, sink: str, worker: int, reader: Reader, before_revoke: Callable[[], None]
@@ -146,7 +150,7 @@ class Member:
         self._on_error(error)
         if reading:  # the client may have stopped, or stepped over something that it could not read
             self.unposition([partition])
-            reading.doubted = error.code() == KafkaError._AUTO_OFFSET_RESET
+            reading.doubted |= error.code() == KafkaError._AUTO_OFFSET_RESET
             reading.position_after = 0 if reading.doubted else time.monotonic() + _DOUBT_PAUSE
 
     def start_at(self, partition: Partition, position: Position) -> None:
@@ -161,13 +165,17 @@ class Member:
                 )
             reading.gap, reading.position_after = position.gap, time.monotonic() + 5 * _DOUBT_PAUSE
             return
+        if reading.doubted:  # the client has stopped the partition for good, and refuses a seek
+            raise KafkaUnavailable(
+                f"Kafka: the consumer lost its place in {partition[0]}, and is built again"
+            )
         try:
             self._consumer.seek(TopicPartition(*partition, position.offset))
         except KafkaException:  # the client has not started the partition yet
             reading.position_after = time.monotonic() + 0.1
             return
         reading.position, reading.fetched, reading.committed = position, position.offset, -1
-        reading.doubted, reading.gap, self.last_progress = False, None, time.monotonic()
+        reading.gap, self.last_progress = None, time.monotonic()
         if not self.paused:
             self._consumer.resume([TopicPartition(*partition)])
 
@@ -179,15 +187,10 @@ class Member:
         self._drop(dropped)
 
     def set_paused(self, paused: bool) -> None:
-        """A pause drops what the client has prefetched, so reading resumes from the buffer's end."""
+        """A pause drops what the client has prefetched. It goes on after the last record that it gave us."""
         self.paused, self.last_progress = paused, time.monotonic()
-        positioned = {partition: reading for partition, reading in self.readings.items() if reading.position}
-        if paused:
-            self._consumer.pause(_listed(positioned))
-            return
-        for partition, reading in positioned.items():
-            self._consumer.seek(TopicPartition(*partition, reading.fetched))
-        self._consumer.resume(_listed(positioned))
+        positioned = _listed(partition for partition, reading in self.readings.items() if reading.position)
+        (self._consumer.pause if paused else self._consumer.resume)(positioned)
 
     def put_back(self, events: list[Received]) -> None:
         self.buffer[:0] = events
@@ -258,10 +261,13 @@ class Member:
 
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
         try:
-            # Any offset will do, since nothing is fetched before the stored one is known.
-            start = [TopicPartition(p.topic, p.partition, OFFSET_END) for p in assigned]
-            (consumer.incremental_assign if self._incremental else consumer.assign)(start)
+            # Offset 0 stands in until the stored one is known. It must not be a logical offset, such as the
+            # end: if the answer to that lookup comes after our seek, the client asks again and jumps there.
+            start = [TopicPartition(p.topic, p.partition, 0) for p in assigned]
+            for partition in start:  # makes the partition known to the client, which can then pause it
+                consumer.get_watermark_offsets(partition, cached=True)
             consumer.pause(start)
+            (consumer.incremental_assign if self._incremental else consumer.assign)(start)
         except Exception as error:
             self._failure = KafkaUnavailable(f"Kafka: {error}")
         self.readings.update({(p.topic, p.partition): Reading() for p in assigned})
