@@ -1,0 +1,124 @@
+"""Runs a request's work once for each key, and answers repeats with the stored response."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from hashlib import sha256
+from inspect import isawaitable
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import sql
+from psycopg.rows import tuple_row
+
+from relay.emitter import dump_json
+from relay.queries import Queries
+
+__all__ = ["KeyInUse", "KeyReused", "Result", "once", "once_async"]
+
+_DAY = timedelta(days=1)
+
+
+class KeyInUse(Exception):
+    """The first request with this key is still running."""
+
+
+class KeyReused(Exception):
+    """This key was used with another request."""
+
+
+class Result(NamedTuple):
+    response: Any  # as it was stored, so the first answer and its repeats are the same
+    repeated: bool
+
+
+def once(
+    conn: psycopg.Connection[Any],
+    scope: str,
+    key: str,
+    request: Any,
+    work: Callable[[], Any],
+    *,
+    keep: timedelta | None = _DAY,
+    schema: str = "relay",
+) -> Result:
+    """Calls `work`, unless this key already has a response, and stores the JSON value that it returns.
+
+    The key, `work`'s writes on `conn` and the response share a transaction: the open one, or else a new one.
+    If `work` raises, none of them is kept. `request` is bytes or a JSON value, which a repeat must match.
+    """
+    queries, values = _queries(schema), _values(scope, key, request, keep)
+    with conn.transaction(), psycopg.Cursor(conn, row_factory=tuple_row) as cursor:
+        with _key_errors():
+            [(repeated, stored)] = cursor.execute(queries["begin"], values).fetchall()
+        if not repeated:
+            with _no_quiet_rollback():
+                values["response"] = _encode(work())
+            [(stored,)] = cursor.execute(queries["finish"], values).fetchall()
+    return Result(json.loads(stored or "null"), repeated)
+
+
+async def once_async(
+    conn: psycopg.AsyncConnection[Any],
+    scope: str,
+    key: str,
+    request: Any,
+    work: Callable[[], Awaitable[Any]],
+    *,
+    keep: timedelta | None = _DAY,
+    schema: str = "relay",
+) -> Result:
+    """`once` for an asynchronous connection."""
+    queries, values = _queries(schema), _values(scope, key, request, keep)
+    async with conn.transaction(), psycopg.AsyncCursor(conn, row_factory=tuple_row) as cursor:
+        with _key_errors():
+            await cursor.execute(queries["begin"], values)
+        [(repeated, stored)] = await cursor.fetchall()
+        if not repeated:
+            with _no_quiet_rollback():
+                values["response"] = _encode(await work())
+            await cursor.execute(queries["finish"], values)
+            [(stored,)] = await cursor.fetchall()
+    return Result(json.loads(stored or "null"), repeated)
+
+
+@cache
+def _queries(schema: str) -> Queries:
+    return Queries("idempotency", schema=sql.Identifier(schema))
+
+
+def _values(scope: str, key: str, request: Any, keep: timedelta | None) -> dict[str, object]:
+    if isinstance(request, bytes):
+        text = f"sha256:{sha256(request).hexdigest()}"
+    else:
+        text = dump_json(request, sort_keys=True, separators=(",", ":"))
+    return {"scope": scope, "key": key, "request": text, "keep": keep}
+
+
+def _encode(response: object) -> str:
+    if isawaitable(response):
+        raise TypeError("the work returned without running: write a plain function, or use once_async")
+    return dump_json(response)
+
+
+@contextmanager
+def _key_errors() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        if kind := {"RL409": KeyInUse, "RL422": KeyReused}.get(error.sqlstate or ""):
+            raise kind(error.diag.message_primary) from None
+        raise
+
+
+@contextmanager
+def _no_quiet_rollback() -> Iterator[None]:
+    """Our transaction block would swallow a Rollback, and leave no response to return."""
+    try:
+        yield
+    except psycopg.Rollback as rollback:
+        if rollback.transaction:
+            raise
+        raise RuntimeError("the work rolled back, so the key has no response") from rollback
