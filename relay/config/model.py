@@ -122,6 +122,7 @@ class SinkSettings(Section):
     python_batch: str | None = None
     sql: File | None = None
     upsert: UpsertSettings | None = None
+    sagas: bool = False
     hold: bool = True
     check_order: bool = False
     spans: bool = False
@@ -136,9 +137,11 @@ class SinkSettings(Section):
 
     @model_validator(mode="after")
     def _one_handler(self) -> Self:
-        given = [name for name in ("python", "python_batch", "sql", "upsert") if getattr(self, name)]
+        given = [name for name in ("python", "python_batch", "sql", "upsert", "sagas") if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
+        if self.sagas and self.format == "bytes":
+            raise ValueError('saga replies are JSON, so this sink cannot have format = "bytes"')
         return self
 
 

@@ -1,0 +1,154 @@
+"""Applies replies and timers to sagas. The caller's transaction holds each transition and its commands."""
+
+import random
+from dataclasses import replace
+from datetime import timedelta
+
+import psycopg
+import structlog
+from psycopg import sql
+
+from relay import metrics
+from relay.config import Settings
+from relay.database import Connection
+from relay.emitter import dump_json
+from relay.errors import BadEvent, ConfigError, describe, is_outage
+from relay.event import Event
+from relay.inbox import formats
+from relay.inbox.handlers import PythonHandler
+from relay.inbox.records import Received
+from relay.outbox.setup import map_outbox
+from relay.queries import Queries
+from relay.saga import machine
+from relay.saga.contract import AGGREGATE_TYPE, Reply, Request, idempotency_key
+from relay.saga.machine import FINISHED, State, Transition
+from relay.saga.store import Instance, Store
+from relay.schema import require_migrated, schema_of
+
+log = structlog.get_logger()
+
+_LOCKED_PAUSE = timedelta(seconds=2)
+_WARNINGS = ("failed", "timed out", "stuck")
+
+
+class Orchestrator(PythonHandler):
+    """The handler of a sink with `sagas = true`. It keeps no state of a saga, so threads can share it."""
+
+    def __init__(self, settings: Settings, reply_to: str) -> None:
+        super().__init__(self.on_reply)
+        self.store = Store(settings.database)
+        self._settings, self._reply_to = settings, reply_to
+
+    def check(self, conn: Connection) -> None:
+        """Also finds the outbox's emit function, so it comes before any other call."""
+        database = self._settings.database
+        require_migrated(conn, database)
+        outbox, schema = map_outbox(conn, self._settings), schema_of(database)
+        if "topic" not in outbox.columns:
+            raise ConfigError(
+                "Sagas send each command to its step's topic, and the outbox has no column for one. "
+                f"Run `ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text`, "
+                "then `relay migrate`."
+            )
+        functions = dict(conn.run(Queries("schema", schema=schema)["emit_functions"]))
+        if outbox.name not in functions:
+            raise ConfigError(f"Sagas need the outbox {outbox.name} set up. Run `relay migrate`.")
+        emit = sql.Identifier(database.schema_name, functions[outbox.name])
+        self._send = Queries("saga", schema=schema, emit=emit)["send"]
+
+    def check_payload(self, event: Received) -> None:
+        super().check_payload(event)
+        Reply.read(event.payload)
+        formats.check_jsonb(event.raw or b"")
+
+    def on_reply(self, event: Event, conn: Connection) -> None:
+        reply = Reply.read(event.payload)
+        while True:
+            found = self.store.find(conn, reply.saga_id, reply.saga)
+            if not found:
+                raise BadEvent(
+                    f"this database has no saga {reply.saga} with the id {reply.saga_id}. "
+                    "Each database needs a reply topic of its own"
+                )
+            [read] = found
+            heard = machine.on_reply(read.saga, read.state, reply, read.read_at, random.random())
+            adds_data = heard.notes[0].what == "succeeded"
+            # An ignored or failed reply leaves the timer alone: the next reply in the batch may be the answer.
+            moved = heard.state.due_at == read.read_at
+            then = _on_timer(read, heard.state) if moved else Transition(heard.state, [])
+            whole = Transition(then.state, heard.notes + then.notes)
+            if self._apply(conn, read, whole, event.raw.decode() if event.raw and adds_data else None):
+                return
+
+    def fire_timer(self, conn: Connection) -> bool:
+        """For the saga that has been due longest. Returns False if none is. No saga holds up another."""
+        read = self.store.claim_due(conn)
+        if read is None:
+            return False
+        try:
+            with conn.transaction():
+                self._apply(conn, read, _on_timer(read, read.state))
+        except psycopg.errors.LockNotAvailable:  # an open transaction has emitted for the same aggregate id
+            self._apply(conn, read, Transition(replace(read.state, due_at=read.read_at + _LOCKED_PAUSE), []))
+        except psycopg.Error as error:
+            if is_outage(error):
+                raise
+            why = f"the outbox refused its event: {describe(error)}"
+            self._apply(conn, read, machine.halt(read.saga, read.state, why))
+        return True
+
+    def _apply(
+        self, conn: Connection, read: Instance, transition: Transition, reply: str | None = None
+    ) -> bool:
+        if not self.store.save(conn, read, transition, reply):
+            return False
+        state, last = transition.state, transition.notes[-1].what if transition.notes else None
+        if last == "sent":
+            self._send_command(conn, read, state)
+        elif last in FINISHED and read.saga.outcome_topic:
+            outcome = {**read.key, "outcome": state.status, "cause": state.cause}
+            self._emit(conn, read, read.saga.outcome_topic, f"Saga{state.status.title()}", outcome)
+        _report(read, transition)
+        return True
+
+    def _send_command(self, conn: Connection, read: Instance, state: State) -> None:
+        saga, undoing = read.saga, state.action == "undo"
+        step = saga.steps[state.position]
+        request = Request(
+            saga=saga.name,
+            saga_id=read.saga_id,
+            step=step.name,
+            action=state.action,
+            attempt=state.attempt,
+            key=idempotency_key(saga.name, read.saga_id, step.name, state.action),
+            undoes=idempotency_key(saga.name, read.saga_id, step.name, "do") if undoing else None,
+            may_decline=machine.may_decline(saga, state),
+            reply_to=self._reply_to,
+        )
+        self._emit(
+            conn, read, step.topic, step.compensation if undoing else step.command, request.model_dump()
+        )
+
+    def _emit(self, conn: Connection, read: Instance, topic: str, kind: str | None, envelope: object) -> None:
+        values = {"aggregate_type": AGGREGATE_TYPE, "event_type": kind, "topic": topic}
+        conn.run(self._send, **read.key, **values, envelope=dump_json(envelope))
+
+
+def _on_timer(read: Instance, state: State) -> Transition:
+    return machine.on_timer(read.saga, state, read.read_at, random.random())
+
+
+def _report(read: Instance, transition: Transition) -> None:
+    name, before, after = read.saga.name, read.state, transition.state
+    if before.first_sent_at and (before.position, before.action) != (after.position, after.action):
+        metrics.SAGA_STEP_TIME.observe(name, [(read.read_at - before.first_sent_at).total_seconds()])
+    for what, step, action, attempt, detail in transition.notes:
+        if what in FINISHED:
+            metrics.SAGAS_FINISHED.labels(name, what).inc()
+        elif what == "sent" and attempt != 1:
+            metrics.SAGA_RETRIES.labels(name).inc()
+        elif what == "sent" and action == "undo":
+            metrics.SAGA_COMPENSATIONS.labels(name).inc()
+        write = log.warning if what in _WARNINGS else log.info if what in FINISHED else log.debug
+        event = f"saga_{what.replace(' ', '_')}"
+        write(event, **read.key, step=step, action=action, attempt=attempt, detail=detail)

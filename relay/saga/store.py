@@ -1,0 +1,92 @@
+"""Reads sagas, and writes their transitions."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from relay.config import DatabaseSettings
+from relay.database import Connection
+from relay.emitter import dump_json
+from relay.queries import Queries, fragment
+from relay.saga.definition import Saga, from_stored
+from relay.saga.machine import FINISHED, State, Transition
+from relay.schema import schema_of
+
+
+@dataclass(frozen=True)
+class Instance:
+    saga_id: str
+    saga: Saga
+    version: int
+    read_at: datetime  # by the server's clock, which all replicas share
+    started_at: datetime
+    finished_at: datetime | None
+    state: State
+
+    @property
+    def key(self) -> dict[str, str]:
+        return {"saga": self.saga.name, "saga_id": self.saga_id}
+
+
+class OpenCount(NamedTuple):
+    saga: str
+    moving: int
+    stuck: int
+
+
+class Store:
+    def __init__(self, settings: DatabaseSettings) -> None:
+        self.queries = Queries("saga", schema=schema_of(settings), columns=fragment("saga", "columns"))
+
+    def find(self, conn: Connection, saga_id: str, saga: str | None) -> list[Instance]:
+        """Without a name, the sagas of every name that have this id."""
+        return self._read(conn, "by_id", saga_id=saga_id, saga=saga)
+
+    def newest(
+        self, conn: Connection, saga: str | None, statuses: Sequence[str], limit: int | None
+    ) -> list[Instance]:
+        """Stuck ones come first."""
+        finished = any(status in FINISHED for status in statuses)
+        return self._read(conn, "list", saga=saga, statuses=list(statuses), finished=finished, limit=limit)
+
+    def any_due(self, conn: Connection) -> bool:
+        return bool(conn.value(self.queries["any_due"]))
+
+    def claim_due(self, conn: Connection) -> Instance | None:
+        return next(iter(self._read(conn, "claim_due")), None)
+
+    def open_counts(self, conn: Connection) -> list[OpenCount]:
+        return [OpenCount(*row) for row in conn.run(self.queries["open_counts"])]
+
+    def save(
+        self, conn: Connection, read: Instance, transition: Transition, reply: str | None = None
+    ) -> bool:
+        """Returns False if the saga has moved since it was read. `reply` is JSON, whose `data` is added."""
+        saved = conn.value(
+            self.queries["save"],
+            **read.key,
+            **asdict(transition.state),
+            version=read.version,
+            finished=transition.state.status in FINISHED,
+            notes=dump_json(transition.notes),
+            reply=reply,
+        )
+        return bool(saved)
+
+    def _read(self, conn: Connection, query: str, **values: object) -> list[Instance]:
+        return [_instance(*row) for row in conn.run(self.queries[query], **values)]
+
+
+def _instance(
+    saga_id: str,
+    definition: str,
+    version: int,
+    read_at: datetime,
+    started_at: datetime,
+    finished_at: datetime | None,
+    *state: Any,
+) -> Instance:
+    # Python adds a timeout to a zoned time by the wall clock, which is wrong when the clocks change.
+    now = read_at.astimezone(UTC)
+    return Instance(saga_id, from_stored(definition), version, now, started_at, finished_at, State(*state))
