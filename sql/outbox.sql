@@ -130,7 +130,10 @@ DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = ANY (%(hold
 -- name: release_destination
 WITH released AS (
     DELETE FROM {schema}.outbox_holds
-    WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
+    WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.outbox_holds
+        WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
+        ORDER BY lane LIMIT %(limit)s))
     RETURNING lane
 )
 SELECT DISTINCT lane FROM released;
@@ -197,8 +200,8 @@ SELECT count(*)
 FROM unnest(%(lanes)s::int[]) AS l(lane)
 CROSS JOIN LATERAL (SELECT {order} AS id, {hold} AS hold FROM {table} o
                     WHERE {lane} = l.lane AND {pending} ORDER BY 1 LIMIT %(limit)s) oldest
-JOIN {schema}.outbox_holds h ON h.outbox = {outbox} AND h.hold = oldest.hold
-WHERE h.state = 'parked' AND h.head <> oldest.id;
+WHERE (SELECT h.state = 'parked' AND h.head <> oldest.id FROM {schema}.outbox_holds h
+       WHERE h.outbox = {outbox} AND h.hold = oldest.hold);
 
 -- name: outstanding
 SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
@@ -213,7 +216,7 @@ SELECT count(*) = {last_lane} + 1 FROM {schema}.lanes WHERE outbox = {outbox};
 
 -- name: has_unordered_rows
 SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
-               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {lane} = l.lane AND {pending}
+               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld}
                                    AND {order} = 9223372036854775807 LIMIT 1) unordered);
 
 -- name: check_mapping

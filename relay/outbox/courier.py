@@ -33,13 +33,13 @@ class NewTopics(Exception):
 class Courier(OutboxLink):
     def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
         super().__init__(settings)
-        self._routes = routes
+        self._routes, self._label = routes, settings.outbox.table
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
 
     def opened(self) -> None:
         self.outbox.check_writable(self._link.conn)
-        self._encoder = Encoder(self._settings.outbox, self.outbox.name)
+        self._encoder = Encoder(self._settings.outbox, self.outbox.name, self.outbox.mapping.columns)
 
     def close(self) -> None:
         super().close()
@@ -61,11 +61,25 @@ class Courier(OutboxLink):
             self._routes.pin(conn, found, pins)
 
     def deliver(
-        self, conn: Connection, rows: list[Row], *, timeout: float = 0, probing: bool = False
+        self,
+        conn: Connection,
+        rows: list[Row],
+        *,
+        timeout: float = 0,
+        probing: bool = False,
+        last_try: bool = False,
     ) -> Delivery:
-        """Raises NewTopics before it sends anything. `probing` also tries destinations that are closed."""
+        """`probing` also tries destinations that are closed.
+
+        Raises NewTopics before it sends anything, except on the `last_try`, when their rows wait instead.
+        """
         delivery = Delivery()
-        counts, stopped_topics = self._partition_counts(conn, set(map(itemgetter(3), rows)), probing)
+        counts, stopped_topics, new = self._partition_counts(conn, set(map(itemgetter(3), rows)), probing)
+        if new and not last_try:
+            raise NewTopics(new)
+        for name in new:
+            why = f"Kafka does not report the partitions that {name} is pinned to. See `relay topic show`"
+            stopped_topics[name.encode()] = Stop("waiting", why)
         locked = self.outbox.locked(conn, rows)
         sendable = (
             self._set_aside(rows, stopped_topics, locked, delivery) if stopped_topics or locked else rows
@@ -93,7 +107,7 @@ class Courier(OutboxLink):
 
     def report(self, delivery: Delivery) -> None:
         """Follows the commit. Raises KafkaUnavailable if the producer itself failed."""
-        metrics.PUBLISHED.labels(self.outbox.name).inc(len(delivery.acknowledged))
+        metrics.PUBLISHED.labels(self._label).inc(len(delivery.acknowledged))
         parked = [(row, stop) for row, stop in delivery.stops if stop.state == "parked"]
         if parked:
             metrics.ERRORS.labels("bad_event").inc(len(parked))
@@ -109,7 +123,7 @@ class Courier(OutboxLink):
 
     def _partition_counts(
         self, conn: Connection, topics: set[bytes], probing: bool
-    ) -> tuple[dict[bytes, int], dict[bytes, Stop]]:
+    ) -> tuple[dict[bytes, int], dict[bytes, Stop], list[str]]:
         names = {topic: topic.decode(errors="replace") for topic in topics}
         stopped = {
             topic: Stop("parked", f"{name[:300]!a} is not a legal topic: {TOPIC_RULE}")
@@ -134,9 +148,7 @@ class Courier(OutboxLink):
                 counts[topic] = pin.partitions
             else:
                 new.append(name)
-        if new:
-            raise NewTopics(new)
-        return counts, stopped
+        return counts, stopped, new
 
     @staticmethod
     def _set_aside(
@@ -158,5 +170,5 @@ class Courier(OutboxLink):
             ages = [
                 now - created if created < now else 0.0 for row in rows if (created := row[9]) is not None
             ]
-            metrics.PUBLISH_TIME.observe(self.outbox.name, ages)
-            metrics.PUBLISH_BATCH.observe(self.outbox.name, [len(rows)])
+            metrics.PUBLISH_TIME.observe(self._label, ages)
+            metrics.PUBLISH_BATCH.observe(self._label, [len(rows)])

@@ -32,6 +32,7 @@ _REQUIRED = {
 }
 _DEFAULTS = {"retry.backoff.ms": 20, "retry.backoff.max.ms": 250}
 
+PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 TIMED_OUT = KafkaError(KafkaError._TIMED_OUT, "no acknowledgement in time")
 UNSENT = KafkaError(KafkaError._PURGE_QUEUE, "not sent")
 UNCONFIRMED = KafkaError(KafkaError._FATAL, "the producer could not confirm a round")
@@ -88,9 +89,9 @@ class RoundProducer:
             return {partition: error.args[0] if isinstance(error, KafkaException) else UNCONFIRMED} | {
                 other: UNSENT for other in batches if other != partition
             }
-        if not self._flush(timeout):
+        if failure := self._flush(timeout):
             self.close()
-        verdicts = {partition: _verdict(reports[partition], len(batches[partition])) for partition in batches}
+        verdicts = {p: _verdict(reports[p], len(batches[p]), failure or UNCONFIRMED) for p in batches}
         return {partition: error for partition, error in verdicts.items() if error is not None}
 
     def _enqueue(self, partition: Partition, records: list[Record], report: Any) -> None:
@@ -105,29 +106,33 @@ class RoundProducer:
             value, key, headers, _, _ = records[-1]
             produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
 
-    def _flush(self, timeout: float) -> bool:
+    def _flush(self, timeout: float) -> KafkaError | None:
+        """Returns why some reports may be missing."""
         deadline = time.monotonic() + timeout
-        # Longer flushes can lose a report when a fatal error arrives with it.
-        with suppress(KafkaException, SystemError):
+        try:
+            # Longer flushes can lose a report when a fatal error arrives with it.
             while self.client.flush(0.1):
                 if self._stopping.is_set():
                     deadline = min(deadline, time.monotonic() + _STOP_PATIENCE)
                 if time.monotonic() >= deadline:
-                    return False
-            return True
-        return False
+                    return TIMED_OUT
+        except (KafkaException, SystemError) as error:
+            cause = error.__cause__ if isinstance(error, SystemError) else error
+            return cause.args[0] if isinstance(cause, KafkaException) else UNCONFIRMED
+        return None
 
 
 def _report(reports: list[KafkaError | int | None], error: KafkaError | None, message: Message) -> None:
     reports.append(error or message.offset())
 
 
-def _verdict(reports: list[KafkaError | int | None], sent: int) -> KafkaError | None:
+def _verdict(reports: list[KafkaError | int | None], sent: int, unreported: KafkaError) -> KafkaError | None:
     for report in reports:
         if isinstance(report, KafkaError):
-            return report
+            # A fatal error purges the queue, and the reports say only that.
+            return unreported if report.code() in PURGED else report
     if len(reports) < min(sent, 2):
-        return TIMED_OUT
+        return unreported
     first, last = reports[0], reports[-1]
     # A report can come with neither an error nor an offset, for a record that was never stored.
     stored = isinstance(first, int) and isinstance(last, int) and first >= 0 and last - first + 1 == sent

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from relay.config import Settings
+from relay.database import Connection
 from relay.outbox.courier import Courier, NewTopics
 from relay.outbox.mapping import LANES
 from relay.outbox.routes import Routes
@@ -12,6 +13,8 @@ from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES
 
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1
+# How often a batch is put down to learn about its topics. After that, it goes without the ones still unknown.
+_LESSONS = 3
 
 
 @dataclass
@@ -40,32 +43,38 @@ class Publisher:
         self._in_doubt = True
 
     def step(self) -> float:
-        if wait := self._pace.until_next_poll():
+        """A return ends an outage, so after a failure it follows only a real poll or a settled batch."""
+        if not self._in_doubt and (wait := self._pace.until_next_poll()):
             return wait
-        courier = self._courier
-        conn = courier.connect()
+        conn = self._courier.connect()
         if self._in_doubt:
             self._routes.cluster.ping()  # no transaction is opened while Kafka is unreachable
             self._in_doubt = False
-        try:
-            with conn.atomic(courier.outbox.begin_and_claim[self._lanes]) as claimed:
-                lanes = [lane for (lane,) in claimed][: self._rows]
-                if not lanes:
-                    self._pace.last_empty_poll = time.monotonic()
-                    return self._pace.until_next_poll()
-                limit = self._rows // len(lanes)
-                rows = courier.outbox.read(conn, lanes, limit)
-                delivery = courier.deliver(conn, rows)
-                courier.settle(conn, delivery)
-        except NewTopics as new:
-            courier.learn(new.topics)
-            return 0
+        for _ in range(_LESSONS):
+            try:
+                return self._publish_batch(conn)
+            except NewTopics as new:
+                self._courier.learn(new.topics)
+        return self._publish_batch(conn, last_try=True)
+
+    def _publish_batch(self, conn: Connection, last_try: bool = False) -> float:
+        courier = self._courier
+        with conn.atomic(courier.outbox.begin_and_claim[self._lanes]) as claimed:
+            lanes = [lane for (lane,) in claimed][: self._rows]
+            if not lanes:
+                self._pace.last_empty_poll = time.monotonic()
+                return self._pace.until_next_poll()
+            limit = self._rows // len(lanes)
+            rows = courier.outbox.read(conn, lanes, limit)
+            delivery = courier.deliver(conn, rows, last_try=last_try)
+            courier.settle(conn, delivery)
         self._pace.last_work = time.monotonic()
         self._in_doubt = bool(delivery.unavailable)
         # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
         self._lanes = BACKLOG_LANES if len(rows) >= limit and limit > 1 else LANES
         # A link too slow for a batch gets smaller ones.
-        self._rows = max(len(rows) // 4, 1) if delivery.unavailable else min(self._rows * 2, self._most_rows)
+        too_slow = delivery.unavailable or delivery.out_of_time
+        self._rows = max(len(rows) // 4, 1) if too_slow else min(self._rows * 2, self._most_rows)
         courier.report(delivery)
         return 0
 

@@ -22,6 +22,8 @@ log = structlog.get_logger()
 _IDLE = 0.5
 _STEP_TIME = 5.0
 _SHORT_PROBE = 1.0
+_QUIET_PROBES = 3
+_RELEASED_AT_ONCE = 50_000
 
 
 @dataclass
@@ -29,6 +31,7 @@ class _Wait:
     since: float = field(default_factory=time.monotonic)
     attempts: int = 0
     next_probe: float = 0.0
+    logged: bool = False
 
 
 class Retrier:
@@ -39,6 +42,10 @@ class Retrier:
         self._courier = Courier(settings, routes, stopping)
         self._waits: dict[Partition, _Wait] = {}
 
+    def has_given_up_for_now(self) -> bool:
+        """Whether each destination that events wait for has failed several probes, with Kafka answering."""
+        return bool(self._waits) and all(wait.attempts >= _QUIET_PROBES for wait in self._waits.values())
+
     def step(self) -> float:
         conn = self._courier.connect()
         outbox = self._courier.outbox
@@ -46,8 +53,12 @@ class Retrier:
             lanes = [lane for (lane,) in conn.run(outbox.queries["due_lanes"])]
             waiting = {(topic, part): rest for topic, part, *rest in conn.run(outbox.queries["destinations"])}
         self._routes.reopen_all_but(waiting)
+        for (topic, partition), wait in self._waits.items():
+            if wait.logged and (topic, partition) not in waiting:
+                seconds = round(time.monotonic() - wait.since)
+                log.info("waiting_over", topic=topic, partition=partition, seconds=seconds)
         self._waits = {destination: self._waits.get(destination) or _Wait() for destination in waiting}
-        metrics.WAITING.labels(outbox.name).set(len(waiting))
+        metrics.WAITING.labels(self._settings.outbox.table).set(len(waiting))
 
         until = time.monotonic() + _STEP_TIME
         for destination, wait in sorted(self._waits.items(), key=lambda item: item[1].next_probe):
@@ -63,28 +74,31 @@ class Retrier:
         self, conn: Connection, destination: Partition, wait: _Wait, lane: int, hold: bytes, why: str
     ) -> None:
         topic, partition = destination
-        wait.attempts += 1
         self._courier.learn([topic])
         # A probe blocks its lane, so most are short. A slow cluster gets through on the others.
-        timeout = 0 if wait.attempts % 4 == 0 else _SHORT_PROBE
+        timeout = 0 if wait.attempts % 4 == 3 else _SHORT_PROBE
         delivery = self._try_heads(conn, lane, hold, timeout)
-        if delivery is None or any(
-            s.state == "waiting" and s.partition == partition for _, s in delivery.stops
-        ):
+        stops = [stop for _, stop in delivery.stops] if delivery else []
+        if delivery is None or any(stop.state == "waiting" and stop.partition == partition for stop in stops):
+            wait.attempts += 1
             wait.next_probe = time.monotonic() + jittered(wait.attempts, 0.1, LONGEST_BACKOFF)
-            if wait.attempts == 3:  # a topic that the broker is creating is there by now
+            # A topic that the broker is creating is there by now.
+            if wait.attempts >= _QUIET_PROBES and not wait.logged:
+                fix, wait.logged = self._fix_for(topic), True
                 metrics.ERRORS.labels("topic").inc()
-                log.warning("waiting", topic=topic, partition=partition, error=why, fix=self._fix_for(topic))
+                log.warning("waiting", topic=topic, partition=partition, error=why, fix=fix)
             return
-        outbox = self._courier.outbox
         self._routes.reopen(destination)
+        self._release(conn, topic, partition)
+        wait.attempts = 0
+
+    def _release(self, conn: Connection, topic: str, partition: int) -> None:
+        """A part at a time, so that no number of holds outlasts a statement. The next probe goes on."""
+        outbox = self._courier.outbox
         with conn.atomic(outbox.begin):
-            released = conn.run(outbox.queries["release_destination"], topic=topic, partition=partition)
+            query = outbox.queries["release_destination"]
+            released = conn.run(query, topic=topic, partition=partition, limit=_RELEASED_AT_ONCE)
             outbox.reset_floors(conn, [lane for (lane,) in released])
-        if wait.attempts > 3:
-            log.info(
-                "waiting_over", topic=topic, partition=partition, seconds=round(time.monotonic() - wait.since)
-            )
 
     def _try_heads(
         self, conn: Connection, lane: int, hold: bytes | None = None, timeout: float = 0
@@ -123,5 +137,7 @@ class Retrier:
 
     def recover(self) -> None:
         self._courier.close()
+        for wait in self._waits.values():
+            wait.attempts, wait.next_probe = 0, 0.0
 
     close = recover

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from confluent_kafka import KafkaError
 
 from relay.kafka import explain
-from relay.outbox.producer import ROUND_BYTES
+from relay.outbox.producer import PURGED, ROUND_BYTES
 from relay.outbox.wire import WHOLE_TOPIC, Partition, Record, Row, Stop, aggregate_of
 
 Send = Callable[[Mapping[Partition, list[Record]], float], dict[Partition, KafkaError]]
@@ -15,7 +15,6 @@ Send = Callable[[Mapping[Partition, list[Record]], float], dict[Partition, Kafka
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _BAD_RECORD = (*_TOO_LARGE, KafkaError.INVALID_RECORD, KafkaError.INVALID_MSG, KafkaError.TOPIC_EXCEPTION)
 _TOPIC_UNAVAILABLE = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError._UNKNOWN_TOPIC)
-_UNSENT = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 _LIMIT_MEMORY = 300.0
 
 
@@ -41,6 +40,7 @@ class Delivery:
     stops: list[tuple[Row, Stop]] = field(default_factory=list)
     unavailable: dict[Partition, str] = field(default_factory=dict)
     fault: str | None = None  # the producer failed, through no fault of a topic or a row
+    out_of_time: bool = False
 
 
 def pack(queue: list[Record], most_bytes: int, most_records: int) -> list[Record]:
@@ -79,6 +79,7 @@ def send_in_rounds(
         if any(error.code() not in _BAD_RECORD for error in errors.values()):
             return  # the producer may be a new one, which is not warm
         queues = {partition: queue for partition, queue in queues.items() if queue}
+    delivery.out_of_time = bool(queues)
 
 
 def _blame(queue: list[Record], error: KafkaError, delivery: Delivery) -> list[Record]:
@@ -91,7 +92,7 @@ def _blame(queue: list[Record], error: KafkaError, delivery: Delivery) -> list[R
 
 
 def _give_up(partition: Partition, queue: list[Record], error: KafkaError, delivery: Delivery) -> None:
-    if error.code() in _UNSENT:
+    if error.code() in PURGED:
         return
     if error.fatal() or error.code() == KafkaError._FATAL:
         delivery.fault = f"Kafka: {explain(error)}"

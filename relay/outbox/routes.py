@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from relay.config import Settings
-from relay.database import Connection
+from relay.database import Connection, opening
 from relay.kafka import Cluster, TopicInfo, partitions_of
 from relay.outbox.wire import WHOLE_TOPIC, Partition
 from relay.queries import Queries
@@ -29,6 +29,7 @@ class Routes:
         self.topics: dict[str, TopicInfo] = {}
         self._closed: dict[Partition, tuple[str, float]] = {}
         self._queries = Queries("pins", schema=schema_of(settings.database))
+        self._begin = opening(settings.database.timeout)
 
     def refresh(self, topics: Collection[str]) -> dict[str, TopicInfo]:
         found = self.cluster.describe(topics)
@@ -45,16 +46,15 @@ class Routes:
             old = before.get(topic)
             if info.error or (old and old.topic_id == info.id):
                 continue
-            count = info.partitions
-            # A publisher may have written to the new topic under the old pin, before it noticed.
-            if (
-                old
-                and old.partitions < count
-                and any(self.cluster.end_offsets(partitions_of({topic: info})).values())
-            ):
-                count = old.partitions
-            values = {"topic": topic, "topic_id": info.id, "partitions": count}
-            conn.run(self._queries["pin"], **values, old_topic_id=old and old.topic_id)
+            with conn.atomic(self._begin):
+                count = info.partitions
+                if old and old.partitions < count:
+                    # A publisher may have written to the new topic under the old pin, before it noticed.
+                    conn.run(self._queries["lock_all_lanes"])
+                    if any(self.cluster.end_offsets(partitions_of({topic: info})).values()):
+                        count = old.partitions
+                values = {"topic": topic, "topic_id": info.id, "partitions": count}
+                conn.run(self._queries["pin"], **values, old_topic_id=old and old.topic_id)
 
     def close(self, destinations: Mapping[Partition, str]) -> None:
         """Until a probe gets through, rows for these wait without being tried."""

@@ -61,11 +61,10 @@ class _Keeper(OutboxLink):
 
     def opened(self) -> None:
         self._floors = Floors(self.outbox)
-        metrics.start_outbox(self.outbox.name)
         log.info("publishing", outbox=self.outbox.name, floor=self.outbox.has_floor)
 
     def step(self) -> float:
-        conn, name = self.connect(), self.outbox.name
+        conn, name = self.connect(), self._settings.outbox.table
         if self.outbox.has_floor:
             self._floors.raise_floors(conn)
         if time.monotonic() >= self._next_measure:
@@ -83,8 +82,8 @@ class _TopicWatch:
 
     name = "outbox-topics"
 
-    def __init__(self, routes: Routes, keeper: _Keeper) -> None:
-        self._routes, self._keeper = routes, keeper
+    def __init__(self, routes: Routes, keeper: _Keeper, label: str) -> None:
+        self._routes, self._keeper, self._label = routes, keeper, label
         self._grown: set[tuple[str, int, int]] = set()
 
     def step(self) -> float:
@@ -101,7 +100,7 @@ class _TopicWatch:
             fix = f"relay topic repartition {topic}"
             log.warning("pin_mismatch", topic=topic, pinned=pinned, partitions=partitions, fix=fix)
         if grown or self._grown:
-            metrics.PIN_MISMATCH.labels(self._keeper.outbox.name).set(len(grown))
+            metrics.PIN_MISMATCH.labels(self._label).set(len(grown))
         self._grown = grown
         return min(max(_TOPIC_INTERVAL, 20 * (time.monotonic() - started)), 10.0)
 
@@ -113,6 +112,7 @@ class _TopicWatch:
 
 class OutboxService:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        metrics.start_outbox(settings.outbox.table)
         self.stopping = Event()
         self.linger = settings.outbox.drain_on_stop
         self._cluster = cluster
@@ -124,12 +124,9 @@ class OutboxService:
             Publisher(f"publisher-{number}", settings, routes, self._pace, self.stopping)
             for number in range(1, settings.outbox.workers + 1)
         ]
-        self.loops: list[Loop] = [
-            *workers,
-            Retrier(settings, routes, self.stopping),
-            keeper,
-            _TopicWatch(routes, keeper),
-        ]
+        self._retrier = Retrier(settings, routes, self.stopping)
+        watch = _TopicWatch(routes, keeper, settings.outbox.table)
+        self.loops: list[Loop] = [*workers, self._retrier, keeper, watch]
         self._stuck: tuple[object, float] = (None, 0.0)
 
     def leftovers(self) -> list[str] | None:
@@ -153,6 +150,8 @@ class OutboxService:
                 self._stuck = holds, time.monotonic()
             if time.monotonic() - self._stuck[1] < _DRAIN_PATIENCE:
                 return None
+        if any(state == "waiting" for state, _, _ in holds) and not self._retrier.has_given_up_for_now():
+            return None
         return [
             f"{outbox.name}: {count} {state} aggregate(s), such as: {error}" for state, count, error in holds
         ]
