@@ -86,7 +86,7 @@ class Baseline:
         conn, database = self._conn, self._settings.database
         begin = opening(database.timeout, lock=database.timeout * 0.8, index_plans=True)
         with self._listing() as (planned, batches):
-            if self._slot and planned.rows:
+            if self._slot:
                 self._wait_for_slot(timeout)
             done = 0
             for number, line in enumerate(batches):
