@@ -3,7 +3,7 @@
 import random
 import time
 from threading import Event
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import psycopg
 import structlog
@@ -30,6 +30,14 @@ class Loop(Protocol):
         """Follows a step that raised: lets go of whatever that step left in doubt."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Delegating(Protocol):
+    """A loop that hands jobs to another thread. It has turned only as far as that thread has."""
+
+    def job_started(self) -> float | None:
+        """When the unfinished job began, on the monotonic clock. Called from any thread."""
 
 
 def jittered(attempt: int, first: float, longest: float) -> float:

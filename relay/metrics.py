@@ -60,6 +60,7 @@ def _sink_gauge(name: str, documentation: str, *labels: str) -> Gauge:
 
 
 BUILD = Gauge("relay_build_info", "Always 1; the label holds the version.", ["version"])
+STARTED = Gauge("relay_start_timestamp_seconds", "When the daemon started.")
 DEPENDENCY_UP = Gauge("relay_dependency_up", "1 if the server answered its last probe.", ["dependency"])
 LAST_CYCLE = Gauge("relay_last_cycle_timestamp_seconds", "When the loop last turned.", ["loop"])
 OUTAGE = Gauge("relay_outage", "1 while the loop waits out an outage.", ["loop"])
@@ -104,6 +105,7 @@ SAGA_STEP_TIME = Histogram("relay_saga_step_seconds", "From a step's first comma
 
 def start_process() -> None:
     BUILD.labels(version("outbox-relay")).set(1)
+    STARTED.set_to_current_time()
     for kind in ERROR_KINDS:
         ERRORS.labels(kind)
 

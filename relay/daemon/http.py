@@ -1,9 +1,9 @@
 """/metrics, /healthz and /readyz. They answer from memory."""
 
 import socket
+import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
@@ -46,12 +46,11 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
         def _answer(
             self, status: HTTPStatus, body: bytes, content_type: str = "text/plain; charset=utf-8"
         ) -> None:
-            with suppress(ConnectionError):
-                self.send_response(status)
-                self.send_header("Content-Type", content_type)
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
             pass
@@ -60,9 +59,14 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
         address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         server_bind = TCPServer.server_bind  # HTTPServer's own waits for a reverse lookup
 
+        def handle_error(self, request: object, client_address: object) -> None:
+            # A load balancer's check hangs up unasked. The default prints a traceback among the JSON lines.
+            if not isinstance(sys.exception(), OSError):
+                log.error("http_failed", exc_info=True)
+
     try:
         server = Server((host.strip("[]"), int(port)), Handler)
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, TypeError) as error:  # the last two: an impossible port or host
         if "listen" in settings.http.model_fields_set:
             raise ConfigError(
                 f'http.listen: cannot listen on {listen} ({error}). Choose another port, or "off".'

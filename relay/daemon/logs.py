@@ -1,4 +1,5 @@
 import logging
+import os
 import re
 import sys
 import traceback
@@ -14,8 +15,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def configure_logging(settings: Settings) -> None:
     as_text = settings.log.format == "text" or (settings.log.format == "auto" and sys.stderr.isatty())
+    colors = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     rendering = (
-        [_escape_controls, structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty())]
+        [_escape_controls, structlog.dev.ConsoleRenderer(colors=colors)]
         if as_text
         else [structlog.processors.JSONRenderer()]
     )
@@ -34,7 +36,8 @@ def configure_logging(settings: Settings) -> None:
     # Handlers and libraries that use the standard library's logging get the same form.
     handler = logging.StreamHandler(sys.stderr)
     last = [structlog.stdlib.ProcessorFormatter.remove_processors_meta, *rendering]
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=last, foreign_pre_chain=shared))  # type: ignore[arg-type]
+    first = [structlog.stdlib.add_logger_name, *shared]
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=last, foreign_pre_chain=first))  # type: ignore[arg-type]
     logging.basicConfig(level=level, handlers=[handler], force=True)
     logging.captureWarnings(True)
 

@@ -16,31 +16,38 @@ from relay.daemon.probes import probes
 from relay.daemon.systemd import Notifier
 from relay.errors import EXIT_ATTENTION, EXIT_FAILURE, RelayError, describe
 from relay.kafka import Cluster
-from relay.loop import Loop, Outage, Service
+from relay.loop import Delegating, Loop, Outage, Service
 
 log = structlog.get_logger()
 
 _TICK = 0.1
+_SHORTEST_STALL = 90.0
+_EXIT_TIME = 5.0
 
 
 class _Runner(threading.Thread):
     def __init__(self, loop: Loop, stopping: Event, on_fatal: Callable[[BaseException], None]) -> None:
         super().__init__(name=loop.name, daemon=True)
-        self.last_cycle = time.monotonic()
-        self._loop, self._stopping, self._on_fatal = loop, stopping, on_fatal
+        self._last_step = time.monotonic()
+        self._job_started = loop.job_started if isinstance(loop, Delegating) else lambda: None
+        self._loop, self.stopping, self._on_fatal = loop, stopping, on_fatal
         self._outage = Outage(loop.name)
         metrics.LAST_CYCLE.labels(loop.name).set_function(
             lambda: time.time() - time.monotonic() + self.last_cycle
         )
 
+    @property
+    def last_cycle(self) -> float:
+        return min(self._last_step, self._job_started() or self._last_step)
+
     def run(self) -> None:
         try:
             try:
-                while not self._stopping.is_set():
+                while not self.stopping.is_set():
                     pause = self._cycle()
-                    self.last_cycle = time.monotonic()
+                    self._last_step = time.monotonic()
                     if pause:
-                        self._stopping.wait(pause)
+                        self.stopping.wait(pause)
             finally:
                 self._loop.close()
         except BaseException as error:
@@ -98,7 +105,7 @@ class Supervisor:
             settings.outbox.produce_timeout,
             *(s.handler_timeout for s in settings.sinks.values()),
         )
-        self._stall = max(90.0, 3 * max(waits))
+        self._stall = max(_SHORTEST_STALL, 3 * max(waits))
 
     def run(self, *, drain: bool = False, timeout: float | None = None) -> int:
         """Returns the exit code, or raises what ended a loop. Threads that are stuck may outlive it."""
@@ -108,12 +115,12 @@ class Supervisor:
         http.serve(self._settings, health=self._stalled_loops, readiness=self._silent_servers)
         _calm_the_collector()
         watch = _Drain("drain", self._services)
+        if drain:
+            self._workers.append(self._runner(watch, Event()))
         for runner in self._workers:
             runner.start()
         for probe in self._probes:
             self._runner(probe, self._finished).start()
-        if drain:
-            self._runner(watch, self._finished).start()
         # Ready although a server may be down: waiting for it is this service's job.
         self._notifier.send("READY=1")
         log.info("started")
@@ -148,21 +155,17 @@ class Supervisor:
 
     def _stop(self) -> bool:
         log.info("stopping", signal=signal.Signals(self._signals[0]).name if self._signals else None)
-        self._notifier.send("STOPPING=1")
         lingering = [service for service in self._services if service.linger and self._signals]
-        for service in self._services:
-            if service not in lingering:
-                service.stopping.set()
+        linger = max((service.linger for service in lingering), default=0)
+        self._notifier.stopping(linger + self._settings.daemon.grace + _EXIT_TIME)
+        kept = [service.stopping for service in lingering]
+        others = [runner for runner in self._workers if runner.stopping not in kept]
+        for runner in others:
+            runner.stopping.set()
         if lingering:
-            watch = _Drain("drain-on-stop", lingering)
-            self._runner(watch, self._finished).start()
-            self._wait(
-                lambda: len(self._signals) > 1 or watch.leftovers is not None,
-                max(s.linger for s in lingering),
-            )
-            log.info("drained_on_stop", complete=watch.leftovers == [])
-            for service in lingering:
-                service.stopping.set()
+            self._drain_on_stop(lingering, others, time.monotonic() + linger)
+        for service in self._services:
+            service.stopping.set()
         self._finished.set()
         deadline = time.monotonic() + self._settings.daemon.grace
         while running := [runner for runner in self._workers if runner.is_alive()]:
@@ -172,6 +175,18 @@ class Supervisor:
             running[0].join(_TICK)
         log.info("stopped")
         return True
+
+    def _drain_on_stop(self, services: list[Service], others: list[_Runner], deadline: float) -> None:
+        def wait(done: Callable[[], bool]) -> None:
+            self._wait(lambda: len(self._signals) > 1 or done(), deadline - time.monotonic())
+
+        # A sink's last batch can emit events, so the watch begins when the others have ended.
+        wait(lambda: not any(runner.is_alive() for runner in others))
+        watch = _Drain("drain-on-stop", services)
+        self._runner(watch, self._finished).start()
+        wait(lambda: watch.leftovers is not None)
+        complete = watch.leftovers == []
+        (log.info if complete else log.warning)("drained_on_stop", complete=complete)
 
     def _stalled_loops(self) -> list[str]:
         now = time.monotonic()
