@@ -1,0 +1,24 @@
+{{- $sinks := .Values.settings.sinks | default dict }}
+{{- $publisher := .Values.publisher }}
+{{- $together := eq $publisher.command "run" }}
+
+{{- range $name, $_ := .Values.sinks }}
+{{- if not (hasKey $sinks $name) }}
+{{- fail (printf "sinks.%s has no settings.sinks.%s. Add it there, with its topics." $name $name) }}
+{{- else if $together }}
+{{- fail (printf "With publisher.command run, sinks have no workloads. Remove sinks.%s." $name) }}
+{{- end }}
+{{- end }}
+
+{{- if and (eq $publisher.mode "deployment") (or $together (dig "outbox" "enabled" true .Values.settings)) }}
+{{- include "outbox-relay.workload" (dict "root" . "role" "publisher" "args" (list $publisher.command) "own" $publisher "static" false) }}
+{{- end }}
+
+{{- range $name, $sink := $sinks }}
+{{- $static := $sink.static_membership | default false }}
+{{- if not $together }}
+{{- include "outbox-relay.workload" (dict "root" $ "role" (printf "sink-%s" $name) "args" (list "sink" $name) "own" (get $.Values.sinks $name) "static" $static "workers" ($sink.workers | default 1)) }}
+{{- else if and $static (eq $publisher.mode "deployment") }}
+{{- fail (printf "Sink %s has static_membership, which needs a StatefulSet. Set publisher.command to publish." $name) }}
+{{- end }}
+{{- end }}
