@@ -1,0 +1,20 @@
+FROM python:3.14-slim AS build
+WORKDIR /source
+COPY pyproject.toml README.md requirements-dev.txt ./
+# relay/sql is a link to this folder, and the wheel takes its files.
+COPY sql sql
+COPY relay relay
+# The constraints are the versions that the tests ran on. None of the development tools is installed.
+RUN python -m venv --without-pip /opt/relay \
+ && python -m pip --python /opt/relay/bin/python install --no-cache-dir --constraint requirements-dev.txt .
+
+FROM python:3.14-slim
+COPY --from=build /opt/relay /opt/relay
+ENV PATH=/opt/relay/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    RELAY_HTTP_LISTEN=0.0.0.0:9470
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+EXPOSE 9470
+ENTRYPOINT ["relay"]
+CMD ["run"]
