@@ -1,5 +1,6 @@
 """Connections and transactions that cannot hang, and that work through a pooler."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -36,6 +37,7 @@ _DEFAULTS = {
     "fallback_application_name": "outbox-relay",
 }
 _URL_FORM = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
+_BAD_OPTION = re.compile(r"(invalid (\"?\w+\"? value:|integer value)|bad value for connect_timeout).*")
 
 
 class Connection(psycopg.Connection[TupleRow]):
@@ -116,7 +118,12 @@ def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
     """Reads the secrets afresh. A `patient` connection waits for a statement however long it takes."""
     parameters: dict[str, Any] = {**_DEFAULTS, **connection_parameters(settings), "client_encoding": "UTF8"}
     # Prepared statements break behind older poolers, and their generic plans can scan a table's history.
-    conn = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
+    try:
+        conn = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
+    except psycopg.Error as error:
+        if bad := _BAD_OPTION.search(str(error)):  # libpq reports it like a server that is down
+            raise ConfigError(f"database.url: {secrets.redact(bad[0])}. Correct that option.") from None
+        raise
     conn.adapters.register_dumper(Packed, PackedDumper)
     conn.deadline = None if patient else settings.timeout
     return conn
@@ -129,12 +136,12 @@ def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
         parameters = parse_url(read_secret(settings.url_file, "database.url_file"))
     else:
         raise ConfigError(f"database.url is not set. Set RELAY_DATABASE_URL to {_URL_FORM}.")
+    for secret in (parameters.get("password"), parameters.get("sslpassword"), os.environ.get("PGPASSWORD")):
+        secrets.remember(secret or "")
     if settings.password_file:
         parameters["password"] = read_secret(settings.password_file, "database.password_file")
     if settings.password_command:
-        parameters["password"] = _password_from(settings.password_command)
-    for name in ("password", "sslpassword"):
-        secrets.remember(parameters.get(name, ""))
+        parameters["password"] = secrets.remember(_password_from(settings.password_command), short_lived=True)
     return parameters
 
 
@@ -148,23 +155,43 @@ def parse_url(url: str) -> dict[str, Any]:
         parameters: dict[str, Any] = conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):
         raise refusal from None
-    after_credentials = re.sub(r"^[^/]*//([^@/]*@)?", "", url).partition("?")[0]
-    stray_at = url.startswith(("postgres://", "postgresql://")) and "@" in after_credentials
-    if stray_at or not re.fullmatch(r"[\d,]*", parameters.get("port", "")):
+    if uri := re.match(r"postgres(?:ql)?://(?:[^@/:]*:?([^@/]*)@)?([^?]*)", url):
+        secrets.remember(uri[1] or "")  # as it was typed, which may be encoded in any way
+    # libpq takes what follows a password's bare @ or / for the host, the port or the database.
+    ports = parameters.get("port", "").split(",")
+    if (
+        (uri and "@" in uri[2])
+        or not all(re.fullmatch(r"[0-9]{0,5}", port) and int(port or 0) < 65536 for port in ports)
+        or ";" in parameters.get("host", "")  # host=db;password=..., as other drivers write it
+    ):
         raise refusal
     return parameters
 
 
 def _password_from(command: str) -> str:
+    """Neither the command nor its output is quoted: both may hold secrets."""
+    setting = "database.password_command"
     try:
-        done = subprocess.run(shlex.split(command), capture_output=True, text=True, timeout=20, check=False)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"database.password_command cannot be run: {error}") from None
+        arguments = shlex.split(command) or [""]
+        done = subprocess.run(
+            arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=False
+        )
+        password = done.stdout.decode().strip()
+    except OSError as error:
+        raise ConfigError(
+            f"{setting} cannot be run: {error.strerror}. Name a program; no shell is used."
+        ) from None
+    except UnicodeError:
+        raise ConfigError(f"{setting} must print the password as UTF-8 text.") from None
+    except ValueError as error:
+        raise ConfigError(f"{setting} cannot be split into words: {error}.") from None
     except subprocess.TimeoutExpired:
-        raise Unavailable("database.password_command gave no answer in 20 s") from None
+        raise Unavailable(f"{setting} gave no answer in 20 s") from None
     if done.returncode:
-        raise Unavailable(f"database.password_command exited with {done.returncode}. Run it to see why.")
-    return done.stdout.strip()
+        raise Unavailable(f"{setting} exited with {done.returncode}. Run it to see why.")
+    if not password:
+        raise Unavailable(f"{setting} printed nothing. It must print the password on stdout.")
+    return password
 
 
 class Link:

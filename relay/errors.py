@@ -91,6 +91,13 @@ def describe(error: BaseException) -> str:
         parts = (error.diag.message_primary, error.diag.message_detail, error.diag.message_hint)
         text = redact(" ".join(filter(None, parts))) + f" (SQLSTATE {error.sqlstate})"
     else:
-        text = f"{type(error).__name__}: {redact(str(error))}"
+        text = f"{type(error).__name__}: {redact(_message(error))}"
     line = " ".join(text.split())[:_LONGEST_DESCRIPTION]
     return line.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # a handler's own class
+        return "(no message)"

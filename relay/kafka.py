@@ -1,11 +1,15 @@
 """Client settings that keep the guarantees, and questions to the cluster that cannot hang."""
 
+import os
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import structlog
 from confluent_kafka import (
     ConsumerGroupTopicPartitions,
     IsolationLevel,
@@ -18,12 +22,15 @@ from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from relay import secrets
 from relay.config import Settings, import_callable, read_secret
-from relay.errors import ConfigError, KafkaUnavailable
+from relay.errors import ConfigError, KafkaUnavailable, describe
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 Partition = tuple[str, int]
 
 REQUEST_TIMEOUT = 3.0
+_FARTHEST_EXPIRY = 1e11  # a larger number is in milliseconds
 
 # Why the relay sets each of these itself, and the values that a user may repeat.
 _RESERVED: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -72,6 +79,11 @@ def user_properties(settings: Settings) -> dict[str, Any]:
     kafka = settings.kafka
     if not kafka.brokers:
         raise ConfigError("kafka.brokers is not set. Set RELAY_KAFKA_BROKERS to HOST:PORT[,HOST:PORT...].")
+    if "@" in kafka.brokers:  # the client would quote it in its errors
+        raise ConfigError(
+            "kafka.brokers takes HOST:PORT[,HOST:PORT...] only. Put credentials in kafka.properties, as "
+            "sasl.username and sasl.password."
+        )
     properties: dict[str, Any] = dict(kafka.properties)
     for name, path in kafka.property_files.items():
         properties[name] = read_secret(path, f"kafka.property_files.{name}")
@@ -82,14 +94,49 @@ def user_properties(settings: Settings) -> dict[str, Any]:
         reserved = _RESERVED.get(name.removeprefix("topic."))
         if reserved and properties.pop(name).lower() not in reserved[1]:
             raise ConfigError(f"kafka.properties: {name} is refused: {reserved[0]}. Remove it.")
-    if kafka.oauth_token:
-        token = import_callable(kafka.oauth_token, "kafka.oauth_token", settings.directory)
-        properties["oauth_cb"] = lambda _config: _remember_token(*token())
     return {**properties, "bootstrap.servers": kafka.brokers}
 
 
-def _remember_token(token: str, *rest: object) -> tuple[object, ...]:
-    return (secrets.remember(token), *rest)
+def files_stamp(settings: Settings) -> list[object]:
+    """Changes when a secret's or a certificate's file is replaced. A client reads those only once."""
+    kafka = settings.kafka
+    located = [path for name, path in kafka.properties.items() if name.endswith(".location")]
+    stamps: list[object] = []
+    for path in [*kafka.property_files.values(), *located]:
+        with suppress(OSError):
+            status = os.stat(path)
+            stamps.append((status.st_ino, status.st_mtime_ns))
+    return stamps
+
+
+class _Tokens:
+    """Asks the user's function for OAUTHBEARER tokens, on behalf of one client."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._function = import_callable(name, "kafka.oauth_token", settings.directory)
+        # The client would wait ten seconds for its first token, and then not say why none came.
+        self._first: tuple[object, ...] | None = self._fetch()
+
+    def __call__(self, _config: str) -> tuple[object, ...]:
+        first, self._first = self._first, None
+        try:
+            return first or self._fetch()
+        except (KafkaUnavailable, ConfigError) as error:
+            log.warning("token_failed", error=describe(error))
+            # The client refuses an expired token and asks again. An exception would surface in another call.
+            return "none", 0.0
+
+    def _fetch(self) -> tuple[object, ...]:
+        try:
+            answer = self._function()
+        except Exception as error:
+            raise KafkaUnavailable(f"kafka.oauth_token failed: {describe(error)}") from None
+        match answer:
+            case (str(token), int(expiry) | float(expiry), *rest) if time.time() < expiry < _FARTHEST_EXPIRY:
+                return secrets.remember(token, short_lived=True), float(expiry), *rest
+        raise ConfigError(
+            "kafka.oauth_token must return (token, expiry), where expiry is a future time in seconds since 1970."
+        )
 
 
 def build_client(
@@ -100,6 +147,14 @@ def build_client(
 ) -> T:
     """The user's properties win over `defaults`, and `required` wins over both."""
     properties = {**_COMMON, **(defaults or {}), **user_properties(settings), **required}
+    if name := settings.kafka.oauth_token:
+        mechanism = properties.get("sasl.mechanism") or properties.get("sasl.mechanisms")
+        if mechanism != "OAUTHBEARER" or "sasl" not in str(properties.get("security.protocol")).lower():
+            raise ConfigError(
+                'kafka.oauth_token needs "sasl.mechanism" = "OAUTHBEARER" and "security.protocol" = "SASL_SSL" '
+                "in kafka.properties."
+            )
+        properties["oauth_cb"] = _Tokens(name, settings)
     try:
         return kind(properties)
     except KafkaException as error:

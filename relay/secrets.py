@@ -3,18 +3,21 @@
 from collections import deque
 from urllib.parse import quote
 
-# Bounded, because short-lived passwords keep coming. The ones in use are remembered again on each connect.
-_known: deque[str] = deque(maxlen=256)
+_lasting: set[str] = set()
+# Bounded, because they keep coming. Kept apart, so that they cannot push out a secret that is still in use.
+_short_lived: deque[str] = deque(maxlen=512)
 
 
-def remember(secret: str) -> str:
-    for form in (secret, quote(secret, safe="")):
-        if form and form not in _known:
-            _known.append(form)
+def remember(secret: str, *, short_lived: bool = False) -> str:
+    forms = {secret, quote(secret, safe="", errors="surrogateescape"), repr(secret)[1:-1]} - {""}
+    if short_lived:
+        _short_lived.extend(forms.difference(_short_lived.copy()))
+    else:
+        _lasting.update(forms)
     return secret
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+    for secret in sorted([*_lasting.copy(), *_short_lived.copy()], key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

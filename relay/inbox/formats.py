@@ -1,22 +1,20 @@
 """Envelopes around a payload. They are cut off as text, so numbers reach PostgreSQL with every digit."""
 
 import base64
-import json
 import re
 
 from relay.errors import BadEvent
 from relay.event import TRACE_HEADERS
+from relay.jsontext import SCANNER, members, scalar
 
-# Checks the grammar without building numbers, of which Python refuses some that PostgreSQL takes.
-_SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
-_PUNCTUATION = re.compile(r"[\s:,]*")
+_JSON_TYPE = re.compile(r"[^;]*[/+]json\s*(;|$)", re.IGNORECASE)
 _NUL_ESCAPE = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 
 
 def check_jsonb(raw: bytes) -> None:
     """Raises BadEvent only for what PostgreSQL is sure to refuse."""
     try:
-        _SCANNER.decode(raw.decode())
+        SCANNER.decode(raw.decode())
     except ValueError as error:
         raise not_json(error) from None
     except RecursionError:
@@ -27,29 +25,6 @@ def check_jsonb(raw: bytes) -> None:
 
 def not_json(error: BaseException) -> BadEvent:
     return BadEvent(f'the value is not JSON ({error}). For other content, set format = "bytes"')
-
-
-def members(text: str) -> dict[str, str]:
-    """The text of each member of a JSON object; none for any other JSON value. Raises ValueError."""
-    if not isinstance(_SCANNER.decode(text), dict):
-        return {}
-    found, position = {}, text.index("{") + 1
-    while text[position := _skip(text, position)] != "}":
-        name, position = _SCANNER.raw_decode(text, position)
-        start = _skip(text, position)
-        _, position = _SCANNER.raw_decode(text, start)
-        found[name] = text[start:position]
-    return found
-
-
-def _skip(text: str, position: int) -> int:
-    match = _PUNCTUATION.match(text, position)
-    return match.end() if match else position
-
-
-def scalar(text: str) -> str | None:
-    """A JSON string's content, or the text of any other JSON value but null."""
-    return None if text == "null" else json.loads(text) if text.startswith('"') else text
 
 
 def field(raw: bytes, path: list[str]) -> str | None:
@@ -64,22 +39,35 @@ def from_connect(raw: bytes | None) -> bytes | None:
     if raw is None:
         return None
     text = raw.decode().strip()
-    envelope = members(text)
-    content = scalar(envelope["payload"] if envelope.keys() == {"schema", "payload"} else text)
+    if not text.startswith('"'):
+        envelope = members(text)
+        if envelope.keys() == {"schema", "payload"} and _is_schema(envelope["schema"]):
+            text = envelope["payload"]
+    content = scalar(text)
     return None if content is None else content.encode()
 
 
-def from_cloudevent(raw: bytes) -> tuple[dict[str, str | None], bytes]:
+def _is_schema(text: str) -> bool:
+    """Without schemas, an expanded payload may have members of the envelope's names."""
+    return text == "null" or {"type", "optional"} <= members(text).keys()
+
+
+def from_cloudevent(raw: bytes, *, as_bytes: bool) -> tuple[dict[str, str | None], bytes]:
     """A structured CloudEvent as the headers and the value of its binary form."""
     attributes = members(raw.decode())
-    if not {"id", "source"} <= attributes.keys():
-        raise ValueError("a CloudEvent needs an id and a source")
-    # An event without data is not a tombstone.
-    data = attributes.pop("data", "null").encode()
+    if not all(scalar(attributes.get(name, "null")) for name in ("id", "source")):
+        raise BadEvent("a structured CloudEvent is one JSON object with an id and a source, and this is not")
+    content_type = scalar(attributes.pop("datacontenttype", "null")) or "application/json"
+    data = attributes.pop("data", None)
+    if data and as_bytes and not _JSON_TYPE.match(content_type):
+        data = scalar(data)
+    value = (data or "").encode()
     if encoded := scalar(attributes.pop("data_base64", "null")):
-        data = base64.b64decode(encoded, validate=True)
-    content_type = scalar(attributes.pop("datacontenttype", '"application/json"'))
+        try:
+            value = base64.b64decode(encoded, validate=True)
+        except ValueError:
+            raise BadEvent("the CloudEvent's data_base64 is not Base64") from None
     headers = {
         name if name in TRACE_HEADERS else f"ce_{name}": scalar(text) for name, text in attributes.items()
     }
-    return {**headers, "content-type": content_type}, data
+    return {**headers, "content-type": content_type}, value

@@ -18,6 +18,9 @@ UNREADABLE_HEADERS = (
     "A retry applies the record without them"
 )
 
+# Lengths in characters, which have up to four bytes. Below these, no limit needs a closer look.
+_SHORT_ID = limits.ID_BYTES // 4
+_SMALL_RECORD = limits.HEADER_BYTES // 4
 _LOOKS_ESCAPED = re.compile(r"\\x([0-9a-f]{2})+")
 
 
@@ -91,7 +94,7 @@ class Reader:
         if not ordinary:
             headers, aggregate = {name: as_text(header) for name, header in raw_headers or ()}, as_text(key)
             flat = "".join(filter(None, [aggregate, *headers.values()]))
-        get = headers.get
+        get, size = headers.get, len(flat) + len(value or b"") + 1
         event = Received(
             get("id") or "",
             get("eventType"),
@@ -106,15 +109,18 @@ class Reader:
             key,
             value,
             raw_headers or (),
-            len(flat) + len(value or b"") + 1,
+            size,
             UNREADABLE_HEADERS if raw_headers is None else None,
         )
-        if not (self._plain and 0 < len(event.id) <= limits.ID_BYTES // 4 and "content-type" not in headers):
+        if "content-type" in headers or not (
+            self._plain and 0 < len(event.id) <= _SHORT_ID and size <= _SMALL_RECORD
+        ):
             self._complete(event)
         return event
 
     def _complete(self, event: Received) -> None:
         try:
+            _check_sizes(event)
             self._unwrap(event)
             if self._settings.aggregate_id:
                 event.aggregate_id = self._named(event, self._settings.aggregate_id) or event.aggregate_id
@@ -135,19 +141,22 @@ class Reader:
             event.id = f"{get('ce_source')} {get('ce_id')}"
         event.id = event.id or f"{event.topic}:{event.partition}:{event.offset}:{event.timestamp}"
         if (size := len(event.id.encode())) > limits.ID_BYTES:
-            event.problem = f"the event id has {size:,} bytes, and the limit is {limits.ID_BYTES:,}"
+            excess = limits.excess("event id", size, limits.ID_BYTES)
+            event.problem = f"{excess}. Discard it, or set the sink's event_id to a shorter header or field"
             event.id = "sha256:" + sha256(event.id.encode()).hexdigest()
 
     def _unwrap(self, event: Received) -> None:
         headers = event.headers
+        as_bytes = self._settings.format == "bytes"
+        content_type = (headers.get("content-type") or "").lower()
         if self._settings.format == "connect":
             event.aggregate_id = as_text(_connect_key(event.key))
             event.raw = formats.from_connect(event.raw)
-        elif event.raw is not None and (headers.get("content-type") or "").startswith(
-            "application/cloudevents"
-        ):
-            attributes, event.raw = formats.from_cloudevent(event.raw)
+        elif event.raw is not None and content_type.startswith("application/cloudevents"):
+            attributes, event.raw = formats.from_cloudevent(event.raw, as_bytes=as_bytes)
             headers.update({as_text(name) or "": as_text(text) for name, text in attributes.items()})
+        if event.raw == b"" and "ce_id" in headers and not as_bytes:
+            event.raw = b"null"  # a CloudEvent without data, which is not a tombstone
         for name in TRACE_HEADERS:
             if f"ce_{name}" in headers:
                 headers.setdefault(name, headers[f"ce_{name}"])
@@ -160,9 +169,19 @@ class Reader:
         return None if event.raw is None else as_text(formats.field(event.raw, name.split(".")))
 
 
+def _check_sizes(event: Received) -> None:
+    if event.size <= _SMALL_RECORD:
+        return
+    if (size := len(event.value or b"")) > limits.EVENT_BYTES:
+        excess = limits.excess("value", size, limits.EVENT_BYTES)
+        raise BadEvent(f"{excess}. Retry it with a shorter payload, or discard it")
+    if (size := sum(len(value or b"") for value in dict(event.raw_headers).values())) > limits.HEADER_BYTES:
+        raise BadEvent(f"{limits.excess('header block', size, limits.HEADER_BYTES)}. Discard it")
+
+
 def _connect_key(key: bytes | None) -> bytes | None:
     """Keys often have the string converter when values have the JSON one."""
     try:
-        return formats.from_connect(key)
+        return formats.from_connect(key) if key and key.startswith((b'"', b"{")) else key
     except (ValueError, RecursionError):
         return key

@@ -1,16 +1,17 @@
 """What a row looks like in Kafka. Nothing here does I/O."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Literal, NamedTuple
+from urllib.parse import quote
 
 from murmurhash2 import murmurhash2
 
-from relay import limits
+from relay import jsontext, limits
+from relay.catalog import Column
 from relay.config import OutboxSettings
-from relay.errors import BadEvent
+from relay.errors import BadEvent, ConfigError
+from relay.outbox.connect import Converter, converter
 
 Header = tuple[str, bytes | None]
 Partition = tuple[str, int]
@@ -60,12 +61,31 @@ def java_partition(key: bytes, partitions: int) -> int:
     return (murmurhash2(key, _JAVA_SEED) & 0x7FFFFFFF) % partitions
 
 
-class Encoder:
-    def __init__(self, settings: OutboxSettings, outbox: str) -> None:
-        self._header_names = list(settings.header_columns)
-        self._source = (
-            (settings.source or f"/{outbox}").encode() if settings.format == "cloudevents" else None
+def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Converter | None:
+    """From an aggregate id to its record's key. None if the two are the same."""
+    column = None if settings.key_path else columns.get("aggregate_id")
+    if settings.key_format == "connect-schema" and column and column.has_default:
+        raise ConfigError(
+            f'outbox.key_format = "connect-schema" cannot match Debezium on column {column.name!r}: its default '
+            "is a part of each key there, so aggregates would change partition. Drop the default first, which "
+            "moves them once, while no consumer lags."
         )
+    return converter("outbox.key_format", settings.key_format, column)
+
+
+class Encoder:
+    """`columns` are the table's, by our names for them."""
+
+    def __init__(
+        self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column] | None = None
+    ) -> None:
+        self._header_names = list(settings.header_columns)
+        source = settings.source or f"/{quote(outbox)}"
+        self._source = source.encode() if settings.format == "cloudevents" else None
+        columns = columns or {}
+        self._convert_key = key_converter(settings, columns)
+        self._convert_value = converter("outbox.format", settings.format, columns.get("payload"))
+        self._plain = settings.format == settings.key_format == "plain"
 
     def queue_up(
         self, rows: list[Row], partition_counts: Mapping[bytes, int]
@@ -76,7 +96,7 @@ class Encoder:
         """
         queues: dict[tuple[bytes, int], list[Record]] = defaultdict(list)
         refused: dict[tuple[bytes, bytes | int], tuple[Row, Stop]] = {}
-        plain = self._source is None
+        plain, id_bytes, event_bytes = self._plain, limits.ID_BYTES, limits.EVENT_BYTES
         for row in rows:
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, singles = row
             if refused and aggregate_of(row) in refused:
@@ -88,11 +108,13 @@ class Encoder:
                 ("sequence", b"%d" % order),
                 ("occurredAt", time),
             ]
-            ordinary = plain and key and value and not (own or singles) and order != _NO_ORDER
-            size = limits.EVENT_BYTES
-            if ordinary and key and value and event_id and event_type and aggregate_type and time:
-                size = len(key) + len(value) + len(event_id) + len(event_type) + len(aggregate_type)
-            if size < limits.ID_BYTES:  # within every limit, with nothing to add or leave out
+            if (  # within every limit, with nothing to add or leave out
+                plain and key and value and event_id and event_type and aggregate_type and time
+                and not (own or singles)
+                and order != _NO_ORDER
+                and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
+                and (size := size + len(value)) <= event_bytes
+            ):  # fmt: skip
                 size += _RECORD_OVERHEAD
             else:
                 try:
@@ -126,6 +148,10 @@ class Encoder:
         headers += [header for header in theirs.items() if header[0] not in _OURS]
         header_bytes = sum(len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers)
         _within("header block", header_bytes, limits.HEADER_BYTES)
+        if self._convert_key and key is not None:
+            key = self._convert_key(key)
+        if self._convert_value and len(value or b"") <= limits.EVENT_BYTES:
+            value = self._convert_value(value)
         _within("payload", len(value or b""), limits.EVENT_BYTES)
         return value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD
 
@@ -135,7 +161,7 @@ class Encoder:
             "id": row[5],
             "source": self._source,
             "type": row[6] or b"event",
-            "subject": row[4],
+            "subject": row[4] and row[4].decode(errors="backslashreplace").encode(),
             "time": row[8],
         }
         return {f"ce_{name}": value for name, value in attributes.items() if value}
@@ -143,25 +169,21 @@ class Encoder:
 
 def _within(part: str, size: int, limit: int) -> None:
     if size > limit:
-        raise BadEvent(f"the {part} has {size:,} bytes, and the limit is {limit:,}")
+        raise BadEvent(f"{limits.excess(part, size, limit)}. Shorten it in the row and retry, or discard it")
 
 
-def _parse_headers(text: bytes) -> dict[str, bytes | None]:
-    """Strings go as they are, null as a null header, and other values as JSON."""
+def _parse_headers(raw: bytes) -> dict[str, bytes | None]:
+    """Strings go as they are, null as a null header, and other values as their JSON text."""
     try:
-        parsed = json.loads(text, parse_float=Decimal)
+        parsed = jsontext.SCANNER.decode(raw.decode())
         if parsed is None:
             return {}
         if not isinstance(parsed, dict):
             raise ValueError("it is not an object")
-        if any(b"\0" in name.encode() for name in parsed):
+        if b"\0" in "".join(parsed).encode():
             raise ValueError("a name holds a NUL")
-        return {name: _header_value(value) for name, value in parsed.items()}
+        if not all(isinstance(value, str) for value in parsed.values()):
+            parsed = {name: jsontext.scalar(text) for name, text in jsontext.members(raw.decode()).items()}
+        return {name: None if value is None else value.encode() for name, value in parsed.items()}
     except (ValueError, RecursionError) as error:
         raise BadEvent(f"the headers column must be a JSON object of names and values: {error}") from None
-
-
-def _header_value(value: object) -> bytes | None:
-    if value is None:
-        return None
-    return (str(value) if isinstance(value, str | Decimal) else json.dumps(value, default=float)).encode()

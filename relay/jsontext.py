@@ -1,0 +1,31 @@
+"""Takes JSON apart as text, so that numbers keep every digit."""
+
+import json
+import re
+
+# Checks the grammar without building numbers, of which Python refuses some that PostgreSQL takes.
+SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
+_PUNCTUATION = re.compile(r"[\s:,]*")
+
+
+def members(text: str) -> dict[str, str]:
+    """The text of each member of a JSON object; none for any other JSON value. Raises ValueError."""
+    if not isinstance(SCANNER.decode(text), dict):
+        return {}
+    found, position = {}, text.index("{") + 1
+    while text[position := _skip(text, position)] != "}":
+        name, position = SCANNER.raw_decode(text, position)
+        start = _skip(text, position)
+        _, position = SCANNER.raw_decode(text, start)
+        found[name] = text[start:position]
+    return found
+
+
+def _skip(text: str, position: int) -> int:
+    match = _PUNCTUATION.match(text, position)
+    return match.end() if match else position
+
+
+def scalar(text: str) -> str | None:
+    """A JSON string's content, or the text of any other JSON value but null."""
+    return None if text == "null" else json.loads(text) if text.startswith('"') else text
