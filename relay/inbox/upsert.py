@@ -1,96 +1,44 @@
 """A read model from settings alone: one set-based statement for a batch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import sql
-from pydantic_core import to_json
 
-from relay.arrays import Packed, byteas, encoded_texts, texts
-from relay.catalog import Column, Table, has_unique_key, require_table
+from relay.catalog import Table, has_unique_key, require_table
 from relay.config import UpsertSettings
 from relay.database import Connection
 from relay.errors import ConfigError, describe
 from relay.inbox import formats
 from relay.inbox.handlers import Handled
 from relay.inbox.records import Received
-from relay.queries import Queries, commas, compose, fragment, verbatim
+from relay.inbox.sources import FIELDS, Target, check_source, part, sent_events
+from relay.queries import Queries, commas, compose, verbatim
+
+_QUERIES = Queries("upsert")
 
 
-def _optional(value: object) -> str | None:
-    return None if value is None else str(value)
+class _Raced(Exception):
+    """Another transaction changed a row between the statement's reading and its writing."""
 
 
-# Each field of an event: its type in SQL, and how a batch's values are sent.
-_FIELDS: dict[str, tuple[str, Callable[[list[Received]], Packed]]] = {
-    "event_id": ("text", lambda events: texts([e.id for e in events])),
-    "event_type": ("text", lambda events: texts([e.type for e in events])),
-    "aggregate_type": ("text", lambda events: texts([e.aggregate_type for e in events])),
-    "aggregate_id": ("text", lambda events: texts([e.aggregate_id for e in events])),
-    "sequence": ("text", lambda events: texts([_optional(e.sequence) for e in events])),
-    "occurred_at": ("text", lambda events: texts([_optional(e.occurred_at) for e in events])),
-    "topic": ("text", lambda events: texts([e.topic for e in events])),
-    "partition": ("text", lambda events: texts([str(e.partition) for e in events])),
-    "offset": ("text", lambda events: texts([str(e.offset) for e in events])),
-    "payload": ("jsonb", lambda events: encoded_texts([e.raw for e in events])),
-    "headers": ("jsonb", lambda events: encoded_texts([to_json(e.headers) for e in events])),
-    "raw": ("bytea", lambda events: byteas([e.raw for e in events])),
-}
+class _Statement(NamedTuple):
+    query: bytes
+    fields: list[str]
 
-
-def _part(name: str, /, **fragments: sql.Composable) -> sql.Composable:
-    return fragment("upsert", name, **fragments)
+    def run(self, conn: Connection, events: list[Received]) -> tuple[Any, ...]:
+        arrays = [FIELDS[field][1](events) for field in self.fields]
+        return psycopg.RawCursor(conn).execute(self.query, arrays).fetchall()[0]
 
 
 def _all(tests: list[sql.Composable]) -> sql.Composable:
     return sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
 
 
-@dataclass(frozen=True)
-class _Target:
-    """A column of the read model and where its value comes from."""
-
-    column: Column
-    source: str
-    number: int
-
-    @property
-    def name(self) -> sql.Identifier:
-        return sql.Identifier(f"c{self.number}")
-
-    @property
-    def has(self) -> sql.Identifier:
-        return sql.Identifier(f"has{self.number}")
-
-    @property
-    def field(self) -> str:
-        return "headers" if self.source.startswith("header.") else self.source.partition(".")[0]
-
-    @property
-    def value(self) -> sql.Composable:
-        """NULL if the event does not give it. A null in the payload is JSON's null."""
-        _, _, path = self.source.partition(".")
-        if self.source == "now":
-            return sql.SQL("now()")
-        if self.field == "headers" and path:
-            return compose("(headers -> {name})", name=sql.Literal(path))
-        return _part("path", path=sql.Literal(path.split("."))) if path else sql.Identifier(self.field)
-
-    @property
-    def typed(self) -> sql.Composable:
-        column, value = self.column, self.value
-        kind = _FIELDS[self.field][0] if self.field in _FIELDS else None
-        if column.is_json:
-            json = value if kind == "jsonb" else compose("to_jsonb({value})", value=value)
-            return _part("json_of", value=json, type=column.type_sql)
-        if kind == "jsonb" and column.category == "A":
-            return _part("array_of", value=value, type=column.type_sql)
-        if kind == "jsonb":
-            value = _part("scalar_of", value=value)
-        if column.type == "timestamp without time zone":
-            value = _part("utc_of", value=value)  # a plain cast would drop the offset
-        return compose("{value}::{type}", value=value, type=column.rounding_type_sql)
+def _fields_of(targets: Iterable[Target]) -> list[str]:
+    return sorted({target.field for target in targets} & FIELDS.keys()) or ["event_id"]
 
 
 class UpsertHandler:
@@ -99,16 +47,12 @@ class UpsertHandler:
     ) -> None:
         self._settings, self._setting, self._schema, self._as_bytes = settings, setting, schema, as_bytes
         for name, source in settings.columns.items():
-            field, dot, path = source.partition(".")
-            if not (field in ("payload", "header") and path) and (dot or field not in (*_FIELDS, "now")):
-                known = ", ".join([*_FIELDS, "payload.PATH", "header.NAME", "now"])
-                raise ConfigError(
-                    f"{setting}.columns.{name}: {source!r} is not a source. There are: {known}."
-                )
-            if as_bytes and field == "payload":
-                raise ConfigError(
-                    f'{setting}.columns.{name}: format = "bytes" has no payload to read. Use raw.'
-                )
+            check_source(source, f"{setting}.columns.{name}", as_bytes=as_bytes)
+        if any(settings.columns[name] == "now" for name in filter(None, [*settings.key, settings.version])):
+            raise ConfigError(
+                f'{setting}: "now" is the same for a whole batch, so it can be neither key nor version. '
+                'Use a field of the event, such as "sequence".'
+            )
 
     def check(self, conn: Connection) -> None:
         settings = self._settings
@@ -116,19 +60,26 @@ class UpsertHandler:
             conn, settings.table, f"{self._setting}.table", "Create it, or correct the name."
         )
         self._targets = [
-            _Target(table.column(name, f"{self._setting}.columns"), source, number)
+            Target(table.column(name, f"{self._setting}.columns"), source, number)
             for number, (name, source) in enumerate(settings.columns.items())
         ]
-        self._keys = [target for target in self._targets if target.column.name in settings.key]
+        self._keys = keys = [target for target in self._targets if target.column.name in settings.key]
+        # A tombstone has no payload. A single key column that comes from there takes the record's key.
+        from_payload = len(keys) == 1 and keys[0].field == "payload"
+        self._tombstone_keys = (
+            [Target(keys[0].column, "aggregate_id", keys[0].number)] if from_payload else keys
+        )
         self._version = next(
             (target for target in self._targets if target.column.name == settings.version), None
         )
         self._check_table(conn, table)
-        defaults: dict[str, str | None] = dict(conn.run(Queries("upsert")["defaults"], oid=table.oid))
-        self._upsert, self._delete = self._upsert_statement(table, defaults), self._delete_statement(table)
+        defaults: dict[str, str | None] = dict(conn.run(_QUERIES["defaults"], oid=table.oid))
+        self._upsert = self._upsert_statement(table, defaults, locking=False)
+        self._locking_upsert = self._upsert_statement(table, defaults, locking=True)
+        self._delete, self._phases = self._delete_statement(table), self._phases_statement()
         try:
             for statement in (self._upsert, self._delete):
-                self._run(conn, statement, [])
+                statement.run(conn, [])
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise ConfigError(f"{self._setting}: {table} cannot be written: {describe(error)}") from None
 
@@ -154,122 +105,115 @@ class UpsertHandler:
             formats.check_jsonb(event.raw)
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
-        if not self._as_bytes and "payload" not in self._upsert[1]:
+        if not self._as_bytes and "payload" not in self._upsert.fields:
             for event in events:  # PostgreSQL will not see these
                 self.check_payload(event)
-        conn.run(Queries("upsert")["in_utc"])
-        stale = 0
-        for rows, tombstones in _stretches(events):
-            stale += len(rows) - self._run(conn, self._upsert, rows) if rows else 0
-            stale += self._run(conn, self._delete, tombstones) if tombstones else 0
+        conn.run(_QUERIES["begin"])
+        try:
+            stale = self._write(conn, events, self._upsert)
+        except (_Raced, psycopg.errors.UniqueViolation):
+            # Locking every row first would slow every batch, for a race that few read models have.
+            conn.run(_QUERIES["undo"])
+            stale = self._write(conn, events, self._locking_upsert)
         return Handled(len(events), stale)
 
-    @staticmethod
-    def _run(conn: Connection, statement: tuple[bytes, list[str]], events: list[Received]) -> int:
-        query, fields = statement
-        return int(
-            psycopg.RawCursor(conn).execute(query, [_FIELDS[f][1](events) for f in fields]).fetchall()[0][0]
-        )
+    def _write(self, conn: Connection, events: list[Received], upsert: _Statement) -> int:
+        """Returns how many events were stale."""
+        stale = 0
+        for rows, tombstones in self._in_phases(conn, events):
+            if rows:
+                newer, raced = upsert.run(conn, rows)
+                if raced and upsert is self._upsert:
+                    raise _Raced
+                stale += len(rows) - int(newer)
+            if tombstones:
+                stale += self._delete.run(conn, tombstones)[0]
+        return stale
 
-    def _incoming(self, targets: list[_Target], required: list[_Target]) -> tuple[sql.Composable, list[str]]:
-        fields = sorted({target.field for target in targets} & _FIELDS.keys()) or ["event_id"]
-        arrays = [compose(f"${n}::{'bytea' if f == 'raw' else 'text'}[]") for n, f in enumerate(fields, 1)]
-        typed = "{typed} AS {name}, {value} IS NOT NULL AS {has}"
-        incoming = _part(
+    def _in_phases(
+        self, conn: Connection, events: list[Received]
+    ) -> list[tuple[list[Received], list[Received]]]:
+        """Rows to write and then rows to delete. After its tombstone, a key goes on in the next phase."""
+        if not any(event.raw is None for event in events):
+            return [(events, [])]
+        phases: dict[int, tuple[list[Received], list[Received]]] = defaultdict(lambda: ([], []))
+        for event, phase in zip(events, self._phases.run(conn, events)[0], strict=True):
+            phases[phase][event.raw is None].append(event)
+        return [phases[phase] for phase in sorted(phases)]
+
+    def _incoming(self, targets: list[Target], required: list[Target]) -> sql.Composable:
+        typed = [part("typed", typed=t.typed, name=t.name, value=t.value, has=t.has) for t in targets]
+        return part(
             "incoming",
-            arrays=commas(arrays),
-            names=commas([sql.Identifier(field) for field in fields]),
-            sources=commas(
-                [compose("{f}::{type}", f=sql.Identifier(f), type=compose(_FIELDS[f][0])) for f in fields]
-            ),
-            typed=commas(
-                [compose(typed, typed=t.typed, name=t.name, value=t.value, has=t.has) for t in targets]
-            ),
+            sent=sent_events(_fields_of(targets)),
+            typed=commas(typed),
             required=_all([self._required(target) for target in required]),
         )
-        return incoming, fields
 
-    def _required(self, target: _Target) -> sql.Composable:
-        value = _part("scalar_of", value=target.value) if "." in target.source else target.value
+    def _required(self, target: Target) -> sql.Composable:
         message = sql.Literal(f"the event has no {target.source}, which {target.column.name} needs")
-        return _part("required", schema=self._schema, value=value, message=message)
+        return part("required", schema=self._schema, value=target.scalar, message=message)
 
     def _matching(self, table: Table) -> dict[str, sql.Composable]:
         same = [compose("t.{column} = i.{name}", column=t.column.identifier, name=t.name) for t in self._keys]
-        grows: sql.Composable = sql.SQL("true")
-        if version := self._version:
-            grows = compose(
-                "coalesce(i.{name} > t.{column}, true)", name=version.name, column=version.column.identifier
-            )
-        return {"table": table.identifier, "same_key": _all(list(same)), "grows": grows}
+        return {"table": table.identifier, "same_key": _all(list(same))}
 
-    def _upsert_statement(self, table: Table, defaults: dict[str, str | None]) -> tuple[bytes, list[str]]:
+    def _upsert_statement(
+        self, table: Table, defaults: dict[str, str | None], *, locking: bool
+    ) -> _Statement:
         version, keys = self._version, commas([target.name for target in self._keys])
         others = [target for target in self._targets if target not in self._keys]
-        incoming, fields = self._incoming(self._targets, [*self._keys, *filter(None, [version])])
+        stored_version = sql.Identifier("t", version.column.name) if version else sql.SQL("NULL::integer")
 
-        def given_or(target: _Target, otherwise: sql.Composable) -> sql.Composable:
+        def given_or(target: Target, otherwise: sql.Composable) -> sql.Composable:
             if target in self._keys:
                 return compose("i.{name}", name=target.name)
-            return compose(
-                "CASE WHEN i.{has} THEN i.{name} ELSE {other} END",
-                has=target.has,
-                name=target.name,
-                other=otherwise,
-            )
+            return part("given_or", has=target.has, name=target.name, otherwise=otherwise)
 
-        def last_value(target: _Target) -> sql.Composable:
+        def default(target: Target) -> sql.Composable:
+            expression = verbatim(defaults[target.column.name] or "NULL")
+            return compose("({value})::{type}", value=expression, type=target.column.type_sql)
+
+        def last_value(target: Target) -> sql.Composable:
             as_text = compose("::text" if target.column.category == "A" else "")  # arrays do not nest
-            return _part(
+            return part(
                 "last_value", value=target.name, has=target.has, as_text=as_text, type=target.column.type_sql
             )
 
         assignments = [
-            compose(
-                "{column} = {value}",
-                column=t.column.identifier,
-                value=given_or(t, sql.Identifier("t", t.column.name)),
-            )
+            t.column.identifier + sql.SQL(" = ") + given_or(t, sql.Identifier("t", t.column.name))
             for t in others or self._keys
         ]
-        statement = _part(
+        statement = part(
             "upsert",
             **self._matching(table),
-            incoming=incoming,
+            incoming=self._incoming(self._targets, [*self._keys, *filter(None, [version])]),
             keys=keys,
-            ranked=_part("ranked", version=version.name, keys=keys) if version else sql.SQL("TABLE incoming"),
-            stored_version=sql.Identifier("t", version.column.name) if version else sql.NULL,
-            is_newer=_part("is_newer", version=version.name) if version else sql.SQL("true"),
+            ranked=part("ranked", version=version.name, keys=keys) if version else sql.SQL("TABLE incoming"),
+            stored_version=stored_version,
+            lock=sql.SQL("FOR NO KEY UPDATE" if locking else ""),
+            unchanged=sql.SQL("true") if locking else part("unchanged", stored_version=stored_version),
+            is_newer=part("is_newer", version=version.name) if version else sql.SQL("true"),
             last_values=commas([last_value(target) for target in others] or [sql.NULL]),
             assignments=commas(assignments),
             columns=commas([target.column.identifier for target in self._targets]),
-            new_values=commas(
-                [given_or(t, verbatim(defaults[t.column.name] or "NULL")) for t in self._targets]
-            ),
+            new_values=commas([given_or(target, default(target)) for target in self._targets]),
         )
-        return statement.as_bytes(), fields
+        return _Statement(statement.as_bytes(), _fields_of(self._targets))
 
-    def _delete_statement(self, table: Table) -> tuple[bytes, list[str]]:
-        """A tombstone has no payload. A single key column that comes from there takes the record's key."""
-        keys = self._keys
-        if len(keys) == 1 and keys[0].field == "payload":
-            keys = [_Target(keys[0].column, "aggregate_id", keys[0].number)]
-        incoming, fields = self._incoming([*keys, *filter(None, [self._version])], keys)
-        return _part("delete", **self._matching(table), incoming=incoming).as_bytes(), fields
+    def _delete_statement(self, table: Table) -> _Statement:
+        version = self._version
+        targets = [*self._tombstone_keys, *filter(None, [version])]
+        grows = part("grows", name=version.name, column=version.column.identifier) if version else _all([])
+        incoming = self._incoming(targets, self._tombstone_keys)
+        statement = part("delete", **self._matching(table), incoming=incoming, grows=grows)
+        return _Statement(statement.as_bytes(), _fields_of(targets))
 
-
-def _stretches(events: list[Received]) -> Iterator[tuple[list[Received], list[Received]]]:
-    """Rows to write and then rows to delete. A new stretch begins where an aggregate returns after a tombstone."""
-    rows: list[Received] = []
-    tombstones: list[Received] = []
-    deleted: set[str | None] = set()
-    for event in events:
-        if event.raw is None:
-            tombstones.append(event)
-            deleted.add(event.aggregate_id)
-            continue
-        if deleted and event.aggregate_id in deleted:
-            yield rows, tombstones
-            rows, tombstones, deleted = [], [], set()
-        rows.append(event)
-    yield rows, tombstones
+    def _phases_statement(self) -> _Statement:
+        """Only PostgreSQL knows which keys are equal: 7 and 007 are, in a bigint column."""
+        fields = ["tombstone", *_fields_of([*self._keys, *self._tombstone_keys])]
+        keys = [
+            part("either_key", of_tombstone=of_tombstone.typed, of_row=of_row.typed)
+            for of_tombstone, of_row in zip(self._tombstone_keys, self._keys, strict=True)
+        ]
+        return _Statement(part("phases", sent=sent_events(fields), keys=commas(keys)).as_bytes(), fields)
