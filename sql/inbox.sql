@@ -116,15 +116,17 @@ ORDER BY hold
 ON CONFLICT (sink, hold) DO UPDATE SET attempts = h.attempts;
 
 -- name: set_aside
--- All events' headers come in two flat arrays, of which each event takes a slice.
+-- All events' headers come in two flat arrays, of which each event takes a slice. header_names is NULL for a
+-- record without headers, and empty for one whose headers could not be read.
 INSERT INTO {schema}.sink_events (sink, event_id, hold, aggregate_id, event_type, topic, partition, kafka_offset,
                                   kafka_timestamp, key, value, header_names, header_values)
 SELECT {sink}, id, hold, left(aggregate_id, 1024), left(type, 1024), topic, partition, "offset", timestamp, key, value,
-       header.names, header.values
+       CASE WHEN unreadable = 1 THEN ARRAY[]::bytea[] ELSE header.names END, header.values
 FROM unnest(%(ids)s::text[], %(holds)s::bytea[], %(aggregate_ids)s::text[], %(types)s::text[], %(topics)s::text[],
             %(partitions)s::int[], %(offsets)s::bigint[], %(timestamps)s::bigint[], %(keys)s::bytea[],
-            %(values)s::bytea[])
-     WITH ORDINALITY AS event(id, hold, aggregate_id, type, topic, partition, "offset", timestamp, key, value, place)
+            %(values)s::bytea[], %(unreadable)s::int[])
+     WITH ORDINALITY AS event(id, hold, aggregate_id, type, topic, partition, "offset", timestamp, key, value,
+                              unreadable, place)
 LEFT JOIN (
     SELECT place, array_agg(name ORDER BY n) AS names, array_agg(value ORDER BY n) AS values
     FROM unnest(%(header_places)s::bigint[], %(header_names)s::bytea[], %(header_values)s::bytea[])
@@ -140,7 +142,7 @@ WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
 FOR UPDATE SKIP LOCKED;
 
 -- name: oldest_events
-SELECT id, hold, topic, partition, kafka_offset, kafka_timestamp, key, coalesce(corrected_value, value),
+SELECT id, event_id, hold, topic, partition, kafka_offset, kafka_timestamp, key, coalesce(corrected_value, value),
        header_names, header_values
 FROM (
     SELECT e.*, sum(coalesce(octet_length(coalesce(corrected_value, value)), 0) + coalesce(octet_length(key), 0))
@@ -153,6 +155,12 @@ WHERE coalesce(bytes_before, 0) < %(budget)s
 ORDER BY id;
 
 -- name: remove_events
+-- A corrected payload can give an event another id. The old one is kept, so that a repeat is still a duplicate.
+WITH emptied AS (
+    UPDATE {schema}.sink_events
+    SET (hold, key, value, corrected_value, header_names, header_values) = (NULL, NULL, NULL, NULL, NULL, NULL)
+    WHERE id = ANY (%(renamed)s::bigint[])
+)
 DELETE FROM {schema}.sink_events WHERE id = ANY (%(ids)s::bigint[]);
 
 -- name: update_holds

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from relay.config import SinkSettings
 from relay.database import Connection
 from relay.errors import BadEvent, describe
 from relay.inbox import formats
-from relay.inbox.handlers import Handled, Handler, HandlerFailed, blames_event
+from relay.inbox.handlers import Handled, Handler, HandlerFailed, PythonHandler, SqlHandler, blames_event
 from relay.inbox.records import Reader, Received, aggregate_digest
 from relay.inbox.table import Inbox
 from relay.inbox.upsert import UpsertHandler
@@ -21,7 +22,7 @@ from relay.queries import Queries
 
 
 class StartAgain(Exception):
-    """A handler ended the transaction. Nothing was committed, and the next try comes closer to the cause."""
+    """The transaction is lost, as when a handler ended it. Nothing was committed, and the next try gets further."""
 
 
 @dataclass
@@ -50,10 +51,25 @@ class Applier:
         self._types = frozenset(settings.event_types)
         # Otherwise PostgreSQL parses each payload, and Python looks at them only once it has refused one.
         self._runs_user_code = not (handler is None or isinstance(handler, UpsertHandler))
-        steps = (["begin_attempt", "guard"], ["check_deferred", "unguard", "keep_attempt"])
-        begin, keep = steps if handler else (["begin_attempt"], ["keep_attempt"])
-        self._begin, self._keep = (b";".join(queries[name] for name in names) for names in (begin, keep))
-        self._first_window: int | None = None
+        guard, unguard = (["guard"], ["unguard"]) if self._runs_user_code else ([], [])
+        steps = (
+            ["begin_attempt", *guard],
+            [*(["check_deferred"] if handler else []), *unguard, "keep_attempt"],
+        )
+        self._begin, self._keep = (b";".join(queries[name] for name in names) for names in steps)
+        self._span: Callable[[list[Received]], AbstractContextManager[None]] = lambda _: nullcontext()
+        if settings.spans:
+            from relay.inbox.spans import span_of
+
+            self._span = span_of
+        self._span_each = settings.spans and (
+            isinstance(handler, SqlHandler)
+            or (isinstance(handler, PythonHandler) and not handler.takes_batch)
+        )
+        # What a transaction that had to start again has learned. Events may be read anew, so it goes by id.
+        self._problems: dict[str, str] = {}
+        self._stop_after: int | None = None
+        self._most_events: int | None = None  # once a transaction has run out of locks
 
     def apply(
         self,
@@ -65,9 +81,12 @@ class Applier:
     ) -> Outcome:
         """`known` has the ids that are already set aside, and `holds` the open holds. Both are added to."""
         outcome, started = Outcome(), time.monotonic()
+        events = events[: self._stop_after or self._most_events]
+        for event in events if self._problems else ():
+            event.problem = event.problem or self._problems.get(event.id)
         if checked := self._runs_user_code:
-            self._check_payloads(events)
-        window = self._first_window or len(events)
+            self._check_payloads(self._wanted(events))
+        window = len(events)
         while outcome.count < len(events) and not (outcome.count and out_of_time()):
             chunk = events[outcome.count : outcome.count + window]
             clean, aside = self._sort_out(conn, chunk, known, holds)
@@ -76,46 +95,66 @@ class Applier:
             except BadEvent as error:
                 if not checked:
                     checked = True
-                    if self._check_payloads(events[outcome.count :]):
+                    if self._check_payloads(self._wanted(events[outcome.count :])):
                         continue
-                window = self._narrow(conn, chunk, clean, error)
+                window = self._narrow(conn, outcome.count, chunk, clean, error)
                 continue
+            except psycopg.errors.OutOfMemory:
+                # Each emit holds a lock until the commit, and the server has room for only so many.
+                if (tried := outcome.count + len(chunk)) == 1:
+                    raise
+                self._most_events, self._stop_after = tried // 2, None
+                raise StartAgain from None
             if unfinished:
                 chunk = chunk[: chunk.index(unfinished)]
-                aside = [event for event in aside if event in chunk]
+                reached = set(chunk)
+                aside = [event for event in aside if event in reached]
             outcome.count += len(chunk)
-            outcome.filtered += sum(event.type not in self._types for event in chunk) if self._types else 0
+            outcome.filtered += len(chunk) - len(self._wanted(chunk))
             outcome.aside += aside
             known.update(event.id for event in aside)
             holds.update(map(self._reader.hold_of, aside))
-            window *= 2
-        self._first_window = None
+            window = min(window * 2, len(events))
+        self._problems, self._stop_after = {}, None
         outcome.seconds = time.monotonic() - started
         return outcome
 
-    def _narrow(self, conn: Connection, chunk: list[Received], clean: list[Received], error: BadEvent) -> int:
+    def _narrow(
+        self, conn: Connection, done: int, chunk: list[Received], clean: list[Received], error: BadEvent
+    ) -> int:
         """Blames an event if it can, and returns how many to try next."""
         culprit = clean[0] if len(clean) == 1 else error.culprit if isinstance(error, HandlerFailed) else None
         if culprit:
-            culprit.problem = describe(error)
+            culprit.problem = self._problems[culprit.id] = describe(error)
         window = chunk.index(culprit) + 1 if culprit else max(len(chunk) // 2, 1)
         if conn.pgconn.transaction_status == TransactionStatus.IDLE:
-            self._first_window = None if culprit else window
+            if not culprit:
+                self._stop_after = done + window
             raise StartAgain
         return window
+
+    def _wanted(self, events: list[Received]) -> list[Received]:
+        """A record that could not be read far enough to find its type is parked, not passed over."""
+        if not self._types:
+            return events
+        return [e for e in events if e.type in self._types or (e.type is None and e.problem)]
 
     def _sort_out(
         self, conn: Connection, chunk: list[Received], known: set[str], holds: set[bytes]
     ) -> tuple[list[Received], list[Received]]:
         """The events to apply and the events to set aside. The rest are filtered out or repeats."""
-        wanted = [event for event in chunk if event.type in self._types] if self._types else chunk
+        wanted = self._wanted(chunk)
         if known or len({event.id for event in wanted}) < len(wanted):
             firsts: dict[str, Received] = {}
             wanted = [e for e in wanted if e.id not in known and firsts.setdefault(e.id, e) is e]
         hold_of = self._reader.hold_of
-        if not any(event.problem or (holds and hold_of(event) in holds) for event in wanted):
+        opening = {hold_of(event) for event in wanted if event.problem}
+        doubtful = (
+            [e for e in wanted if hold_of(e) in holds or hold_of(e) in opening] if holds or opening else []
+        )
+        if not doubtful:
             return wanted, []
-        seen = self.inbox.seen(conn, wanted)
+        seen = self.inbox.seen(conn, doubtful)
         clean, aside, opened = [], [], set()
         for event in wanted:
             if event.id in seen:
@@ -135,10 +174,9 @@ class Applier:
             return None
         conn.run(self._begin)
         try:
-            new = self.inbox.insert(conn, events)
-            handled = (
-                self._handler.apply(conn, new, out_of_time) if self._handler and new else Handled(len(new))
-            )
+            with nullcontext() if self._handler else self._span(events):
+                new = self.inbox.insert(conn, events)
+            handled = self._handle(conn, new, out_of_time)
             applied, left = new[: handled.done], new[handled.done :]
             if left:
                 self.inbox.remove(conn, left)
@@ -150,7 +188,7 @@ class Applier:
             )
             if not isinstance(error, BadEvent) and not blames_event(error):
                 raise
-            self._undo(conn, events)
+            self._undo(conn)
             if escaped:
                 raise BadEvent("a handler cannot roll back: the sink ends the batch's transaction") from None
             raise error if isinstance(error, BadEvent) else BadEvent(describe(error)) from None
@@ -159,15 +197,30 @@ class Applier:
         outcome.regressions += regressions
         return left[0] if left else None
 
-    def _undo(self, conn: Connection, events: list[Received]) -> None:
+    def _handle(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
+        if not (self._handler and events):
+            return Handled(len(events))
+        try:
+            if not self._span_each:
+                with self._span(events):
+                    return self._handler.apply(conn, events, out_of_time)
+            for done, event in enumerate(events):
+                if done and out_of_time():
+                    return Handled(done)
+                with self._span([event]):
+                    self._handler.apply(conn, [event], out_of_time)
+            return Handled(len(events))
+        finally:
+            if self._runs_user_code and self._settings.format != "bytes":
+                for event in events:
+                    event.forget_payload()  # the handler may have changed it, and may yet get it again
+
+    def _undo(self, conn: Connection) -> None:
         if conn.pgconn.transaction_status != TransactionStatus.IDLE:
             try:
                 conn.run(self._queries["undo_attempt"])
             except psycopg.errors.InvalidSavepointSpecification:  # the handler began another transaction
                 conn.execute("ROLLBACK")
-        if self._runs_user_code and self._settings.format != "bytes":
-            for event in events:
-                event.forget_payload()  # the handler may have changed it
 
     def _check_payloads(self, events: list[Received]) -> bool:
         """Marks every undecodable event at once, and says whether there was one."""

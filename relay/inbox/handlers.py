@@ -3,8 +3,10 @@
 import inspect
 import json
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -79,7 +81,15 @@ def _lending(
     if failure is None or isinstance(failure, psycopg.errors.InFailedSqlTransaction):
         why = describe(swallowed) if swallowed else "unknown"
         raise HandlerFailed(f"the handler caught an SQL error, which failed its transaction: {why}", culprit)
-    raise HandlerFailed(describe(failure), culprit) from failure
+    raise HandlerFailed(describe(failure) + _origin(failure), culprit) from failure
+
+
+def _origin(error: BaseException) -> str:
+    """The last line that ran in the handler's own file."""
+    frames = dropwhile(lambda entry: entry[0].f_code is not _CALL, traceback.walk_tb(error.__traceback__))
+    places = [(frame.f_code.co_filename, line) for frame, line in frames][1:]
+    own = [f" (at {Path(file).name}:{line})" for file, line in places if file == places[0][0]]
+    return own[-1] if own else ""
 
 
 def _one_by_one(
@@ -112,7 +122,7 @@ def _trace_of(event: Event) -> str:
 
 class PythonHandler:
     def __init__(self, function: Callable[..., Any], *, takes_batch: bool = False) -> None:
-        self._function, self._takes_batch = function, takes_batch
+        self._function, self.takes_batch = function, takes_batch
 
     @classmethod
     def load(cls, name: str, setting: str, directory: Path, *, takes_batch: bool) -> "PythonHandler":
@@ -138,7 +148,7 @@ class PythonHandler:
             raise formats.not_json(error) from None
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
-        if not self._takes_batch:
+        if not self.takes_batch:
             return _one_by_one(conn, events, out_of_time, self._call, _not_outage)
         with _lending(conn, events[0] if len(events) == 1 else None, _not_outage):
             self._call(list(events), conn)
@@ -150,6 +160,9 @@ class PythonHandler:
             raise TypeError(
                 "the handler returned without running: write a plain function, with no async or yield"
             )
+
+
+_CALL = PythonHandler._call.__code__
 
 
 def _not_outage(error: BaseException) -> bool:
@@ -207,7 +220,8 @@ class SqlHandler:
         result = conn.pgconn.prepare(b"", self._statement)
         if result.status != ExecStatus.COMMAND_OK:
             error = psycopg.errors.error_from_result(result)
-            if conn.closed:
+            is_wrong = (error.sqlstate or "").startswith(("42", "3F"))  # a missing table, schema or right
+            if conn.closed or (is_outage(error) and not is_wrong):
                 raise error
             hints = {
                 "42P18": " Give the parameter a type, as in %(event_id)s::text.",

@@ -44,25 +44,28 @@ class Holds:
             self._queries["open_holds"],
             holds=byteas(list(heads)),
             errors=texts([event.problem for event in heads.values()]),
-            # A timed retry would pass, and apply the record without its headers.
-            delays=[
-                None if e.problem == UNREADABLE_HEADERS else retry_delay(1, self._retry)
-                for e in heads.values()
-            ],
+            delays=[self._delay(event, 1) for event in heads.values()],
         )
         headers = [(place, *header) for place, event in enumerate(events, 1) for header in event.raw_headers]
-        conn.run(
+        stored = conn.run(
             self._queries["set_aside"],
             **positions(events),
             holds=byteas([event.hold for event in events]),
             timestamps=integers(event.timestamp for event in events),
             keys=byteas([event.key for event in events]),
             values=byteas([event.value for event in events]),
+            unreadable=integers(int(event.problem == UNREADABLE_HEADERS) for event in events),
             header_places=integers(place for place, _, _ in headers),
             header_names=byteas([name.encode() for _, name, _ in headers]),
             header_values=byteas([value for _, _, value in headers]),
         )
+        if stored.rowcount < len(events):  # another member has just set aside a repeat, under another key
+            conn.run(self._queries["close_empty_holds"], holds=byteas(list(heads)))
         return list(heads.values())
+
+    def _delay(self, event: Received, tries: int) -> float | None:
+        # A timed retry would pass, and apply the record without its headers.
+        return None if event.problem == UNREADABLE_HEADERS else retry_delay(tries, self._retry)
 
     def retry(
         self, conn: Connection, applier: Applier, most: int, budget: int, out_of_time: Callable[[], bool]
@@ -72,26 +75,39 @@ class Holds:
         if not due:
             return None
         attempts = {hold: tries for hold, _, tries in due}
-        limits = integers(1 if parked else max(most // len(due), 1) for _, parked, _ in due)
+        limits = integers(1 if is_parked else max(most // len(due), 1) for _, is_parked, _ in due)
         rows = conn.run(
             self._queries["oldest_events"], holds=byteas(list(attempts)), limits=limits, budget=budget
         )
+        parked = {hold for hold, is_parked, _ in due if is_parked}
         row_ids: dict[Received, int] = {}
-        for row_id, hold, topic, partition, offset, timestamp, key, value, names, values in rows:
+        renamed: set[Received] = set()
+        for row_id, event_id, hold, topic, partition, offset, timestamp, key, value, names, values in rows:
             headers = list(zip(map(bytes.decode, names or ()), values or (), strict=True))
-            event = self._reader.read(topic, partition, offset, timestamp, key, value, headers)
+            # Only an operator's retry of that very record does without its headers.
+            unreadable = names == [] and hold not in parked
+            event = self._reader.read(
+                topic, partition, offset, timestamp, key, value, None if unreadable else headers
+            )
             event.hold, row_ids[event] = hold, row_id
+            if event.id != event_id:
+                renamed.add(event)
         events = list(row_ids)
         outcome = applier.apply(conn, events, set(), set(), out_of_time)
         tried, aside = events[: outcome.count], set(outcome.aside)
-        conn.run(self._queries["remove_events"], ids=integers(row_ids[e] for e in tried if e not in aside))
+        gone = [event for event in tried if event not in aside]
+        conn.run(
+            self._queries["remove_events"],
+            ids=integers(row_ids[event] for event in gone if event not in renamed),
+            renamed=integers(row_ids[event] for event in gone if event in renamed),
+        )
 
         failed = _heads(outcome.aside)
         states: dict[bytes, tuple[str | None, int, float | None]] = {}
         for hold, oldest in _heads(tried).items():
             if head := failed.get(hold):
                 tries = attempts[hold] + 1 if head is oldest else 1
-                states[hold] = head.problem, tries, retry_delay(tries, self._retry)
+                states[hold] = head.problem, tries, self._delay(head, tries)
             else:
                 states[hold] = None, 0, 0.0
         errors, tries_so_far, delays = (
