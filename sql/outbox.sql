@@ -71,13 +71,26 @@ JOIN {table} o ON o.ctid = wanted.ctid AND {order} = wanted.id
 FOR {lock_strength} OF o SKIP LOCKED;
 
 -- name: mark
--- A ctid alone may by now be another row's, or another partition's.
-UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-WHERE o.ctid = wanted.ctid AND {order} = wanted.id;
+-- A ctid alone may by now be another row's, or another partition's. Returns the rows that it settled, and
+-- those that a trigger kept pending.
+WITH marked AS (
+    UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+    WHERE o.ctid = wanted.ctid AND {order} = wanted.id
+    RETURNING {pending} AS pending
+)
+SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending) FROM marked;
 
 -- name: delete
-DELETE FROM {table} o USING unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-WHERE o.ctid = wanted.ctid AND {order} = wanted.id;
+WITH deleted AS (
+    DELETE FROM {table} o USING unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+    WHERE o.ctid = wanted.ctid AND {order} = wanted.id
+    RETURNING true
+)
+SELECT count(*), 0 FROM deleted;
+
+-- name: untouched
+SELECT count(*) FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+JOIN {table} o ON o.ctid = wanted.ctid AND {order} = wanted.id;
 
 -- name: hold
 INSERT INTO {schema}.outbox_holds AS h

@@ -84,7 +84,8 @@ def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, .
         if not execute:
             say_preview()
             return
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the pause ends at once
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: move.cancel())
         move.run(timeout, lambda text: click.echo(printable(text), err=True))
     say(f"{name} is now pinned to {move.target} partitions, and its events flow again.")
 

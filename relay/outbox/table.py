@@ -117,8 +117,10 @@ class Outbox:
         return [row for row in contended if (row[1], row[0]) not in free]
 
     def settle(self, conn: Connection, rows: list[Row]) -> None:
-        settled = conn.run(self.queries[self._settings.outbox.after_publish], **_addresses(rows)).rowcount
-        if rows and not settled:
+        """A row that the application has changed since it was read stays pending, and is sent again."""
+        addresses = _addresses(rows)
+        [(settled, kept)] = conn.run(self.queries[self._settings.outbox.after_publish], **addresses)
+        if rows and not settled and (kept or conn.value(self.queries["untouched"], **addresses)):
             raise Unavailable(
                 f"no published row of {self.name} could be settled. Does a trigger or policy stop it?"
             )

@@ -63,6 +63,7 @@ class Repartition:
         self._begin = opening(settings.database.timeout, lock=1)
         self._paused_until: datetime | None = None
         self._renewed = 0.0
+        self._cancelled = False
         if not self._routes.pinned:
             raise RelayError(
                 'outbox.partitions is "follow", so publishers would not pause. Set it to "pinned" first.'
@@ -109,9 +110,15 @@ class Repartition:
             with suppress(psycopg.Error):  # the pause then ends by itself
                 self._conn.run(self._queries["resume"], topic=self._topic, until=self._paused_until)
 
+    def cancel(self) -> None:
+        """For a signal handler. An exception from one could leave the connection unable to end the pause."""
+        self._cancelled = True
+
     def _wait(self, attempt: Callable[[], T]) -> T:
         next_note = time.monotonic() + 1
         while True:
+            if self._cancelled:
+                raise RelayError("Interrupted. The pin is unchanged, and events flow as before.")
             self._renew()
             try:
                 return attempt()

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from threading import Event
 
 from confluent_kafka import KafkaException
@@ -70,6 +70,19 @@ def grow(topics, topic, partitions):
 def delete(topics, topic):
     topics.admin.delete_topics([topic])[topic].result(60)
     wait_until(lambda: topic not in topics.admin.list_topics(timeout=60).topics)
+
+
+def failures(publisher):
+    return publisher.metric("relay_errors_total")
+
+
+def wait_for_failures(publisher, count):
+    before = failures(publisher)
+    publisher.wait_for(lambda: failures(publisher) >= before + count)
+
+
+def outages(publisher):
+    return Counter((line["loop"], line["kind"]) for line in publisher.logs("outage", level="error"))
 
 
 class Rig:

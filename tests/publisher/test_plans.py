@@ -1,0 +1,163 @@
+"""The rows that each hot query reads do not grow with the history, the backlog or the held rows."""
+
+import contextlib
+
+import pytest
+from psycopg import sql
+
+from relay.arrays import integers
+from relay.config import Settings
+from relay.database import connect
+from relay.outbox import floor
+from relay.outbox.floor import Floors
+from relay.outbox.mapping import LANES
+from relay.outbox.table import BACKLOG_LANES, Outbox, _addresses
+from relay.outbox.wire import Stop
+from relay.queries import Queries
+from tests.publisher.rig import insert_many
+from tests.support.databases import Database
+
+pytestmark = pytest.mark.xdist_group("publisher-plans")
+
+HISTORY, HOLDS, HELD, BACKLOG, BATCH = 20_000, 2_000, 10_000, 24_000, 200
+STALE = """
+ALTER TABLE outbox SET (autovacuum_enabled = off);
+ALTER TABLE relay.outbox_holds SET (autovacuum_enabled = off)
+"""
+
+
+def rows_read(plan):
+    """From tables, whether or not a filter then dropped them. The lanes' own 32 rows aside."""
+    own = 0
+    if plan["Node Type"].endswith("Scan") and plan.get("Relation Name") in ("outbox", "outbox_holds"):
+        own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return own + sum(map(rows_read, plan.get("Plans", ())))
+
+
+class Table:
+    def __init__(self, database, conn, settings):
+        self.database, self.conn = database, conn
+        self.outbox = Outbox.open(conn, settings)
+
+    def explain(self, query, **parameters):
+        self.conn.run(self.outbox.begin)
+        try:
+            explained = self.conn.value(
+                b"EXPLAIN (ANALYZE, BUFFERS, TIMING OFF, FORMAT JSON) " + query, **parameters
+            )
+        finally:
+            self.conn.execute("ROLLBACK")
+        return explained[0]["Plan"]
+
+    def assert_reads(self, name, most, **parameters):
+        """Pages too, since index entries that a scan passes over are not counted as rows."""
+        __tracebackhide__ = True
+        query = self.outbox.queries[name] if isinstance(name, str) else name
+        plan = self.explain(query, **parameters)
+        assert rows_read(plan) <= most, plan
+        assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] <= 15 * most + 100, plan
+
+    def claim(self, lanes):
+        return Queries("outbox", **self.outbox.fragments, lanes=sql.Literal(lanes))["claim"]
+
+    def read(self, limit):
+        with self.conn.atomic(self.outbox.begin):
+            return self.outbox.read(self.conn, list(range(LANES)), limit)
+
+    def raise_floors(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(floor, "TRAIL", 0)
+            Floors(self.outbox).raise_floors(self.conn)
+
+
+@contextlib.contextmanager
+def open_table(database):
+    settings = Settings.model_validate({"database": {"url": database.url, "timeout": 120}})
+    with connect(settings.database) as conn:
+        yield Table(database, conn, settings)
+
+
+@pytest.fixture(
+    scope="module", params=["never", "when empty", "when all was published", "when all was pending"]
+)
+def table(request, postgres_url, migrated_template):
+    """The parameter says when the statistics were last taken."""
+    with contextlib.ExitStack() as cleanup:
+        database = Database(postgres_url, migrated_template)
+        cleanup.callback(database.drop)
+        table = cleanup.enter_context(open_table(database))
+
+        def analyze(moment):
+            if request.param == moment:
+                database.execute("VACUUM ANALYZE outbox, relay.outbox_holds")
+
+        database.execute(STALE)
+        analyze("when empty")
+        insert_many(database, HISTORY, aggregates=1)
+        analyze("when all was pending")
+        database.execute("UPDATE outbox SET published_at = now()")
+        analyze("when all was published")
+        insert_many(database, HOLDS, prefix="held-")
+        stops = [Stop("parked", "bad"), Stop("waiting", "missing"), Stop("waiting", "no leader", 3)]
+        with table.conn.atomic(table.outbox.begin):
+            rows = table.outbox.read(table.conn, list(range(LANES)), HOLDS)
+            table.outbox.hold(table.conn, [(row, stops[row[0] % 3]) for row in rows], {})
+        database.execute("UPDATE relay.outbox_holds SET retry_at = now() + '1 day' WHERE state = 'parked'")
+        insert_many(database, HELD, aggregates=HOLDS, prefix="held-")
+        table.raise_floors()
+        insert_many(database, BACKLOG)
+        yield table
+
+
+def test_a_claim_reads_one_row_of_each_lane(table):
+    for lanes in (BACKLOG_LANES, LANES):
+        table.assert_reads(table.claim(lanes), LANES + 2)
+
+
+def test_a_read_stops_at_its_limit(table):
+    table.assert_reads("read", BATCH + 2, lanes=integers(range(4)), limit=BATCH // 4)
+
+
+@pytest.mark.parametrize("size", [1, BATCH, 4000])
+def test_a_batch_is_addressed_row_by_row(table, size):
+    rows = table.read(size // LANES + 1)[-size:]
+    for name in ("mark", "delete", "unlocked", "untouched"):
+        table.assert_reads(name, size, **_addresses(rows))
+    table.assert_reads("read_heavy", size, **_addresses(rows), budget=10**9)
+    stops = {"states": "parked", "partitions": -1, "errors": "bad", "attempts": 1, "delays": 1.0}
+    table.assert_reads(
+        "hold", 2 * size, **_addresses(rows), **{name: [value] * size for name, value in stops.items()}
+    )
+
+
+def test_the_retriers_poll_reads_one_hold_for_each_destination(table):
+    table.assert_reads("due_lanes", 1)
+    table.assert_reads("due_holds", 1, lane=3)
+    table.assert_reads("destinations", 4)
+
+
+def test_a_retry_reads_only_its_holds(table):
+    chosen = table.database.column("SELECT hold FROM relay.outbox_holds ORDER BY head DESC LIMIT 5")
+    table.assert_reads("heads", 10, holds=chosen)
+    table.assert_reads("release", 5, holds=chosen)
+    table.assert_reads("release_destination", 20, topic="outbox.event.order", partition=3, limit=10)
+
+
+def test_raising_floors_reads_one_row_of_each_lane(table):
+    table.assert_reads("possible_floors", LANES + 2, horizon=10**9, sweep=False)
+
+
+def test_the_metrics_read_a_sample(table):
+    table.assert_reads("backlog", LANES * 501)
+    table.assert_reads("held", 2 * 400, lanes=integers(range(4)), limit=100)
+
+
+def test_a_floor_spares_a_poll_the_dead_rows_that_a_snapshot_keeps(database):
+    with open_table(database) as table:
+        snapshot = database.connect()
+        snapshot.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT FROM relay.pins")
+        insert_many(database, HISTORY)
+        database.execute("UPDATE outbox SET published_at = now()")
+        assert table.explain(table.claim(LANES))["Shared Hit Blocks"] > HISTORY / 10
+        table.raise_floors()
+        assert table.explain(table.claim(LANES))["Shared Hit Blocks"] < 5 * LANES
