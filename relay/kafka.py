@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -15,6 +16,7 @@ from confluent_kafka import (
     IsolationLevel,
     KafkaError,
     KafkaException,
+    Message,
     TopicCollection,
     TopicPartition,
 )
@@ -68,6 +70,11 @@ _COMMON = {
     "socket.connection.setup.timeout.ms": 5000,
     "reconnect.backoff.max.ms": 2000,
 }
+
+# Raises SystemError if a name is not UTF-8; never call it twice on such a message. The client then returns a
+# list with a hole in it and an exception set. Once Python has optimised a plain `message.headers()` it no
+# longer notices that exception, and the hole crashes the interpreter. A call through `partial` is always checked.
+headers_of = partial(Message.headers)
 
 
 def explain(error: KafkaError) -> str:
