@@ -9,7 +9,9 @@ from psycopg import sql
 
 from relay.database import SESSION, Connection
 from relay.errors import ConfigError
-from relay.queries import verbatim
+from relay.queries import Queries, verbatim
+
+_SCHEMA = Queries("schema")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Table:
     def __str__(self) -> str:
         return self.identifier.as_string()
 
+    def sequence_for(self, column: str) -> sql.Identifier:
+        """Within the 63 bytes of a name."""
+        stem = self.name.encode()[: 58 - len(column)].decode(errors="ignore")
+        return sql.Identifier(self.schema, f"{stem}_{column}_seq")
+
     def column(self, name: str, setting: str) -> Column:
         if name in self.columns:
             return self.columns[name]
@@ -87,13 +94,9 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
 
 
 def find_table(conn: Connection, name: str, setting: str) -> Table | None:
+    """Needs no right on the table's schema, so that `relay doctor` can print the missing ones."""
     qualify(conn, name, setting)
-    try:
-        found = conn.run(SESSION["table"], table=name).fetchone()
-    except psycopg.errors.InsufficientPrivilege as error:
-        raise ConfigError(
-            f"{setting}: {error.diag.message_primary}. `relay doctor` prints the GRANTs."
-        ) from None
+    found = conn.run(_SCHEMA["table"], table=name).fetchone()
     if found is None:
         return None
     oid, schema, table, partitioned = found
@@ -115,5 +118,5 @@ def has_unique_key(conn: Connection, table: Table, columns: list[str]) -> bool:
 
 def index_is_valid(conn: Connection, schema: str, name: str) -> bool | None:
     """None if there is no such index."""
-    valid: bool | None = conn.value(SESSION["index_is_valid"], index=sql.Identifier(schema, name).as_string())
+    valid: bool | None = conn.value(_SCHEMA["index_is_valid"], schema=schema, name=name)
     return valid

@@ -81,9 +81,22 @@ JOIN pg_sequence s ON s.seqrelid IN (
 WHERE a.attrelid = %(oid)s AND a.attname = %(column)s;
 
 -- name: add_order_column
+-- The default comes second, because a new column with a volatile one rewrites the table. Without the grant,
+-- every role but the owner would fail to insert.
+BEGIN;
+SET LOCAL lock_timeout = '2s';
 ALTER TABLE {table} ADD COLUMN relay_seq bigint;
 CREATE SEQUENCE {sequence} OWNED BY {table}.relay_seq;
+GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;
 ALTER TABLE {table} ALTER COLUMN relay_seq SET DEFAULT nextval({sequence_name});
+COMMIT;
+
+-- name: check_values
+-- Reads no row, and needs no right on the table.
+SELECT now() AT TIME ZONE {zone}, {values};
+
+-- name: check_hashable
+SELECT hash_array_extended(ARRAY[NULL::{type}], 0);
 
 -- name: number_rows
 -- Counts down from zero, so that these rows come before every row that drew from the sequence.

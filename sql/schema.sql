@@ -56,6 +56,16 @@ WHERE nspname = %(schema)s AND proname = %(name)s;
 INSERT INTO {schema}.outboxes (outbox, emit_function) VALUES ({outbox}, {emit_function});
 INSERT INTO {schema}.lanes (outbox, lane) SELECT {outbox}, generate_series(0, {last_lane});
 
+-- name: table
+SELECT c.oid, n.nspname, c.relname, c.relkind = 'p'
+FROM parse_ident(%(table)s) AS parts, pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('r', 'p') AND c.relname = parts[cardinality(parts)]::name
+  AND CASE WHEN cardinality(parts) = 2 THEN n.nspname = parts[1]::name ELSE pg_table_is_visible(c.oid) END;
+
+-- name: index_is_valid
+SELECT indisvalid FROM pg_index JOIN pg_class c ON c.oid = indexrelid JOIN pg_namespace n ON n.oid = relnamespace
+WHERE nspname = %(schema)s AND relname = %(name)s;
+
 -- name: leaves
 SELECT n.nspname, c.relname
 FROM pg_partition_tree(%(oid)s::oid) tree
@@ -84,6 +94,10 @@ ALTER TABLE {table} ADD COLUMN {column} {type};
 ALTER TABLE {table} ADD COLUMN id bigint;
 CREATE SEQUENCE {sequence} OWNED BY {table}.id;
 ALTER TABLE {table} ALTER COLUMN id SET DEFAULT nextval({sequence_name});
+
+-- name: share_sequence
+-- Whoever inserts into an adopted table today must still be able to.
+GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;
 
 -- name: add_processed_at
 -- Rows that are already there record work that is done. They take the default without a rewrite.

@@ -66,6 +66,8 @@ def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
     present = found.columns if found else ["received_at"]
     statements = [] if found else [fragment("schema", "create_inbox", table=table.identifier)]
     statements += [_addition(table, name) for name in _COLUMNS if name not in present]
+    if found and "id" not in present:
+        statements.append(fragment("schema", "share_sequence", sequence=table.sequence_for("id")))
     if statements:
         yield Step(
             f"{'adopted' if found else 'created'} table {table.schema}.{table.name}", tuple(statements)
@@ -75,7 +77,7 @@ def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
 
 def _addition(table: Table, name: str) -> sql.Composed:
     if name == "id":
-        sequence = sql.Identifier(table.schema, f"{table.name[:56]}_id_seq")
+        sequence = table.sequence_for("id")
         names = {"sequence": sequence, "sequence_name": sql.Literal(sequence.as_string())}
         return fragment("schema", "add_inbox_id", table=table.identifier, **names)
     if name == "processed_at":

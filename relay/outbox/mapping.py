@@ -3,18 +3,20 @@
 import re
 from dataclasses import dataclass
 
+import psycopg
 from psycopg import sql
 
 from relay.catalog import Column, Table
 from relay.config import OutboxSettings
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.database import Connection
-from relay.errors import ConfigError
+from relay.errors import ConfigError, describe
 from relay.outbox.markers import Marker
 from relay.queries import Queries, commas, compose, fragment
 
 # Part of the lane index and of the stored floors: it can never change.
 LANES = 32
+ORDER_COLUMN = "relay_seq"
 
 _REQUIRED = {
     "event_id": "the column with each event's unique id",
@@ -27,6 +29,7 @@ _TIMES = {
     "bigint": "epoch_time",
     "numeric": "epoch_time",
 }
+_ZONE_FORM = 'Write a name, such as "UTC" or "Europe/Berlin".'
 _NO_TEXT = sql.SQL("NULL::text")
 
 
@@ -53,6 +56,10 @@ class Mapping:
     def __init__(self, table: Table, settings: OutboxSettings, encoding: str = "UTF8") -> None:
         self.table, self.settings = table, settings
         self.name = f"{table.schema}.{table.name}"
+        if re.match(r"[A-Za-z ]*[+-]?\d[\d:]*$", settings.time_zone):
+            raise ConfigError(
+                f"outbox.time_zone: PostgreSQL would read {settings.time_zone!r} with the opposite sign. {_ZONE_FORM}"
+            )
         self._encoding = encoding
         self._read: set[Column] = set()
         self.columns = self._resolve_columns()
@@ -88,6 +95,30 @@ class Mapping:
         found = conn.run(query, oid=self.table.oid, column=self.columns["id"].name).fetchone()
         return Sequence(*found) if found else None
 
+    def check_values(self, conn: Connection) -> None:
+        """Raises ConfigError for what only the server can judge, before an index is built on it."""
+        values = commas([sql.NULL, *self.marker.typed_values()])
+        try:
+            conn.execute(_part("check_values", zone=sql.Literal(self.settings.time_zone), values=values))
+        except psycopg.errors.InvalidParameterValue as error:
+            raise ConfigError(f"outbox.time_zone: {describe(error)}. {_ZONE_FORM}") from None
+        except psycopg.DataError as error:
+            raise ConfigError(f"outbox.pending or outbox.published: {describe(error)}") from None
+        if key := self.columns.get("aggregate_id"):
+            try:
+                conn.execute(_part("check_hashable", type=compose("text") if key.is_json else key.type_sql))
+            except psycopg.errors.UndefinedFunction:
+                raise ConfigError(
+                    f"outbox.columns.aggregate_id: PostgreSQL cannot hash the type {key.type}. Name another column."
+                ) from None
+
+    def adding_order(self) -> str:
+        """The SQL that gives the table an order column without rewriting it."""
+        sequence = self.table.sequence_for(ORDER_COLUMN)
+        names = {"sequence": sequence, "sequence_name": sql.Literal(sequence.as_string())}
+        add = _part("add_order_column", table=self.table.identifier, **names)
+        return f"{add.as_string()};\n{self.numbering(ORDER_COLUMN)}"
+
     def numbering(self, column: str) -> str:
         """The SQL that gives pending rows without an order value one, oldest first."""
         age = _part("text", value=_NO_TEXT) if "created_at" not in self.columns else self.created_at
@@ -104,17 +135,14 @@ class Mapping:
         }
 
     def _how_to_add_order(self) -> str:
-        sequence = sql.Identifier(self.table.schema, f"{self.table.name[:49]}_relay_seq_seq")
-        add = _part(
-            "add_order_column",
-            table=self.table.identifier,
-            sequence=sequence,
-            sequence_name=sql.Literal(sequence.as_string()),
-        )
+        is_time = "id" in self.columns and self.columns["id"].category == "D"
+        need = f"{self.table} needs an integer column that grows with each insert, to publish in order."
+        need += " A time will not do: now() ties within a transaction." * is_time
+        if ORDER_COLUMN in self.table.columns:
+            return f'{need} Set outbox.columns.id = "{ORDER_COLUMN}".'
         return (
-            f"{self.table} needs an integer column that grows with each insert, to publish in order. If it has "
-            "one, name it as outbox.columns.id. Otherwise run this, which does not rewrite the table, and set "
-            f'outbox.columns.id = "relay_seq":\n\n{add.as_string()};\n{self.numbering("relay_seq")}\n'
+            f"{need} If it has one, name it as outbox.columns.id. Otherwise run this as the table's owner, "
+            f'which does not rewrite it, and set outbox.columns.id = "{ORDER_COLUMN}":\n\n{self.adding_order()}\n'
         )
 
     def _text(self, column: Column, alias: tuple[str, ...] = ("o",)) -> sql.Composable:

@@ -63,7 +63,8 @@ class Marker:
         if not self.pending:
             raise ConfigError(
                 f"{table} has no column published_at. Name its marker as outbox.columns.published_at, or in "
-                '[outbox.pending] and [outbox.published], or set outbox.after_publish = "delete".'
+                '[outbox.pending] and [outbox.published], or set outbox.after_publish = "delete". '
+                "`relay doctor` proposes a mapping."
             )
         changed = [column for column in self.pending if column in self.published]
         if all(settings.published.get(column.name, ...) in self.pending[column] for column in changed):
@@ -86,6 +87,14 @@ class Marker:
             ]
             tests.append(compose("({options})", options=sql.SQL(" OR ").join(options)))
         return sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
+
+    def typed_values(self) -> list[sql.Composable]:
+        """Each value cast to its column's type, which fails for one that the column cannot take."""
+        pending = [(column, sql.Literal(v)) for column, values in self.pending.items() for v in values]
+        return [
+            compose("({value})::{type}", value=value, type=column.type_sql)
+            for column, value in (*pending, *self.published.items())
+        ]
 
     def mark(self) -> sql.Composable:
         return _assignments(self.published)

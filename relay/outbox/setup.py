@@ -25,13 +25,13 @@ _CREATED_COLUMNS = [
 
 def map_outbox(conn: Connection, settings: Settings) -> Mapping:
     fix = (
-        "Correct the name." if _describes_own_table(settings) else "Correct the name, or run `relay migrate`."
+        "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
     )
     table = require_table(conn, settings.outbox.table, "outbox.table", fix)
     return Mapping(table, settings.outbox, conn.info.parameter_status("server_encoding") or "UTF8")
 
 
-def _describes_own_table(settings: Settings) -> bool:
+def describes_own_table(settings: Settings) -> bool:
     outbox = settings.outbox
     return bool(
         outbox.columns.model_fields_set or outbox.pending or outbox.published or outbox.header_columns
@@ -41,7 +41,7 @@ def _describes_own_table(settings: Settings) -> bool:
 def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
     """Without a connection, plans for an empty database."""
     name, schema = settings.outbox.table, schema_of(settings.database)
-    if conn and (_describes_own_table(settings) or find_table(conn, name, "outbox.table")):
+    if conn and (describes_own_table(settings) or find_table(conn, name, "outbox.table")):
         mapping = map_outbox(conn, settings)
         creation: tuple[sql.Composable, ...] = ()
     else:
@@ -50,6 +50,8 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
         )
         mapping = Mapping(table, settings.outbox)
         creation = (fragment("schema", "create_outbox", table=table.identifier, schema=schema),)
+    if conn:
+        mapping.check_values(conn)
     queries = Queries("schema", schema=schema)
     migrated = conn and applied_versions(conn, settings.database)
     functions: dict[str, str] = dict(conn.run(queries["emit_functions"])) if conn and migrated else {}
@@ -101,9 +103,10 @@ def _emit_body(mapping: Mapping, schema: sql.Identifier) -> str:
     for ours in ("aggregate_type", "aggregate_id", "event_type", "topic", "event_id", "headers", "payload"):
         if ours in columns:
             values[columns[ours]] = _cast(sql.Identifier(variables.get(ours, ours)), columns[ours])
+    values = {column: value for column, value in values.items() if not column.generated}
     refusals: dict[str, sql.Composable] = {}
     if columns["event_id"].is_integer:
-        del values[columns["event_id"]]
+        values.pop(columns["event_id"], None)
         refusals["takes no event_id: the table numbers its events"] = compose("event_id IS NOT NULL")
     if "aggregate_id" in columns:
         refusals["needs an aggregate_id"] = compose("aggregate_id IS NULL")
