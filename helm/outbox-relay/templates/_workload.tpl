@@ -16,6 +16,8 @@ spec:
   {{- if not $scaling.enabled }}
   replicas: {{ $options.replicas }}
   {{- end }}
+  # Both servers can answer a moment before the daemon finds that a table does not fit, and exits.
+  minReadySeconds: 10
   {{- if .static }}
   serviceName: {{ $name | quote }}
   # Members do not wait for one another, nor for an outage to end.

@@ -1,0 +1,57 @@
+"""What the tests of the daemon and of its packaging share."""
+
+import re
+import subprocess
+
+from prometheus_client import REGISTRY
+
+from relay import metrics
+from relay.sandbox import conda_package
+from tests.support.runner import ROOT
+
+CHART = ROOT / "helm/outbox-relay"
+ALERTS = CHART / "files/alerts.yaml"
+DASHBOARD = CHART / "files/dashboard.json"
+
+
+def run(*command, expect=0, **options):
+    """Returns the output, both streams if it failed."""
+    __tracebackhide__ = True
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done.stdout + done.stderr if expect else done.stdout
+
+
+def program(name):
+    return conda_package("kubernetes-helm=4", "docker-compose=5") / "bin" / name
+
+
+def emit(database, count=1, *, aggregate="ORD-1", topic=None):
+    query = "SELECT relay.emit('order', %s, 'OrderPaid', '{}', topic => %s) FROM generate_series(1, %s)"
+    database.execute(query, (aggregate, topic, count))
+
+
+def unpublished(database):
+    return database.value("SELECT count(*) FROM outbox WHERE published_at IS NULL")
+
+
+def catalogue():
+    """Each metric's name as Prometheus shows it, with its type and labels."""
+    declared = {}
+    for metric in vars(metrics).values():
+        if isinstance(metric, metrics.Histogram):
+            declared[metric._name] = ("histogram", [metric._label])
+        elif hasattr(metric, "_labelnames") and not isinstance(metric, type):
+            suffix = "_total" if metric._type == "counter" else ""
+            declared[metric._name + suffix] = (metric._type, list(metric._labelnames))
+    registered = {family.name for family in REGISTRY.collect() if family.name.startswith("relay_")}
+    assert registered == {name.removesuffix("_total") for name in declared}
+    return declared
+
+
+def metrics_in(text):
+    return set(re.findall(r"\brelay_[a-z_]+[a-z]\b", text))
+
+
+def family_of(sample_name):
+    return re.sub(r"_(bucket|count|sum)$", "", sample_name)
