@@ -1,0 +1,128 @@
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import click
+import psycopg
+from rich.markup import escape
+
+from relay import audit
+from relay.cli.common import load_settings
+from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table, span
+from relay.config.values import parse_retention
+from relay.errors import RelayError, Unavailable, describe
+from relay.kafka import Cluster
+from relay.tools.pruning import KEYS, Behind, Keys, Pruner, SinkPruner, Swept, outbox_pruner
+from relay.tools.site import Site
+
+# A running sink passes the ends that were read for it within a batch or two.
+_CATCH_UP = 3.0
+
+
+@dataclass
+class _Outcome:
+    what: str
+    retention_seconds: float | None
+    rows: int = 0
+    stopped: str | None = None
+
+
+@click.command()
+@click.option("--outbox", is_flag=True, help="Only the outbox's published rows.")
+@click.option("--sink", "sinks", multiple=True, metavar="NAME", help="Only this sink's dedup records.")
+@click.option(
+    "--older-than",
+    type=parse_retention,
+    metavar="DURATION",
+    help="Instead of the retention in the settings, such as 7d. Needs --outbox or --sink.",
+)
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@json_option
+def prune(
+    outbox: bool, sinks: tuple[str, ...], older_than: float | None, dry_run: bool, as_json: bool
+) -> None:
+    """Delete published rows, dedup records and idempotency keys that are past their retention.
+
+    Unpublished, parked and unprocessed rows always stay, and so do the records of a sink that is behind.
+    """
+    chosen = outbox or bool(sinks)
+    if older_than is not None and not chosen:
+        raise click.UsageError("Say what --older-than is for: --outbox, or --sink NAME.")
+    with closing(Site(load_settings())) as site:
+        pruners = _pruners(site, outbox, sinks, older_than)
+        outcomes = [_prune(pruner, dry_run) for pruner in pruners]
+        if not chosen and (keys := Keys(site)).allowed():
+            outcomes.append(_Outcome(keys.name, None, keys.count() if dry_run else _expire(keys)))
+        for outcome in outcomes:
+            if outcome.rows and not dry_run:
+                audit.record(site.conn, site.settings.database, "prune", outcome.what, None, asdict(outcome))
+    if as_json:
+        say_json({"dry_run": dry_run, "pruned": [asdict(outcome) for outcome in outcomes]})
+    else:
+        rows = [
+            (o.what, o.retention_seconds and span(o.retention_seconds), f"{o.rows:,}", o.stopped)
+            for o in outcomes
+        ]
+        say_table(["What", "Retention", "Would delete" if dry_run else "Deleted", "Stopped because"], rows)
+        if not pruners:
+            say("No outbox.retention or sinks.NAME.retention is set, so events and dedup records are kept.")
+    if any(outcome.stopped for outcome in outcomes):
+        exit_for_attention()
+
+
+def _pruners(site: Site, outbox: bool, sinks: tuple[str, ...], older_than: float | None) -> list[Pruner]:
+    settings, known, cluster = site.settings, site.sinks(), Cluster(site.settings)
+    everything = not (outbox or sinks)
+
+    def retention(own: float | None, setting: str) -> float:
+        kept = own if older_than is None else older_than
+        if kept is None:
+            raise RelayError(f"{setting}.retention is not set. Set it, or give --older-than.")
+        return kept
+
+    pruners: list[Pruner] = []
+    if outbox or (everything and settings.outbox.enabled and settings.outbox.retention):
+        if site.outbox is None:
+            raise RelayError(f"These settings describe no outbox in {site.name}.")
+        pruners.append(outbox_pruner(site, site.outbox, retention(settings.outbox.retention, "outbox")))
+    for name in [name for name, sink in known.items() if sink.settings.retention] if everything else sinks:
+        if name not in known:
+            raise RelayError(f"There is no sink {name!r}. Known here: {', '.join(known) or 'none'}.")
+        pruners.append(
+            SinkPruner(site, name, retention(known[name].settings.retention, f"sinks.{name}"), cluster)
+        )
+    return pruners
+
+
+def _prune(pruner: Pruner, dry_run: bool) -> _Outcome:
+    outcome = _Outcome(pruner.name, pruner.retention)
+    ranges = pruner.extent().ranges
+    with progress() as bar:
+        for first in bar.track(ranges, description=escape(pruner.name)):
+            try:
+                outcome.rows += _patiently(partial(pruner.sweep, first, ranges.step, dry_run=dry_run)).rows
+            except psycopg.errors.LockNotAvailable:
+                outcome.stopped = "another transaction has locked some of the rows; run it again later"
+            except (Behind, Unavailable) as why:
+                outcome.stopped = str(why) if isinstance(why, Behind) else describe(why)
+                break
+    return outcome
+
+
+def _patiently(sweep: Callable[[], Swept]) -> Swept:
+    deadline = time.monotonic() + _CATCH_UP
+    while time.monotonic() < deadline:
+        try:
+            return sweep()
+        except Behind:
+            time.sleep(0.3)
+    return sweep()
+
+
+def _expire(keys: Keys) -> int:
+    total = 0
+    while (count := keys.expire()) == KEYS:
+        total += count
+    return total + count
