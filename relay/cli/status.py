@@ -1,0 +1,139 @@
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from relay.cli.common import DurationType
+from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
+from relay.cli.sites import main_site
+from relay.daemon.logs import printable
+from relay.kafka import Cluster
+from relay.tools.findings import Finding, findings
+from relay.tools.status import Status, read_status
+
+Reading = tuple[Status, list[Finding]]
+
+_SHOWN = 20
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Look again and again, until interrupted.")
+@click.option("--interval", type=DurationType(), default="2s", show_default=True, help="Between two looks.")
+@click.option(
+    "--max-age",
+    type=DurationType(),
+    default="60s",
+    show_default=True,
+    help="An event that has waited longer needs attention.",
+)
+@json_option
+def status(watch: bool, interval: float, max_age: float, as_json: bool) -> None:
+    """Show what is behind, why, and the command that helps. Exits 3 if something needs attention."""
+    with closing(main_site()) as site:
+        cluster = Cluster(site.settings)
+
+        def look() -> Reading:
+            now = read_status(site, cluster, max_age)
+            if any(missed.server == "database" for missed in now.unreached):
+                site.close()
+            return now, list(findings(site, now, max_age))
+
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch(look, max(interval, 0.1), as_json)
+            return
+        reading = look()
+    if as_json:
+        say_json(_public(*reading))
+    else:
+        console().print(Group(*_parts(*reading)))
+    if reading[1]:
+        exit_for_attention()
+
+
+def _watch(look: Callable[[], Reading], interval: float, as_json: bool) -> None:
+    if as_json or not sys.stdout.isatty():
+        while True:
+            if as_json:
+                click.echo(json.dumps(_public(*look())))
+            else:
+                console().print(Group(*_parts(*look()), Text()))
+            time.sleep(interval)
+    with Live(console=console(), auto_refresh=False) as live:
+        while True:
+            live.update(Group(*_parts(*look())), refresh=True)
+            time.sleep(interval)
+
+
+def _public(now: Status, found: list[Finding]) -> dict[str, object]:
+    attention = [asdict(finding) for finding in found]
+    return {"at": datetime.now(UTC).isoformat(), "ok": not found, **asdict(now), "attention": attention}
+
+
+def _parts(now: Status, found: list[Finding]) -> Iterator[RenderableType]:
+    yield Text(printable(f"{now.database} at {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC\n"))
+    for made in _tables(now):
+        yield made
+        yield Text()
+    if not found:
+        yield Text("Nothing needs attention.", style="green")
+    for finding in found[:_SHOWN]:
+        yield Text.assemble((printable(f"{finding.subject}: "), "bold red"), printable(finding.why))
+        yield Text(printable(f"  {finding.fix}"), style="cyan")
+    if len(found) > _SHOWN:
+        yield Text(f"And {len(found) - _SHOWN} more. --json lists them all.")
+
+
+def _tables(now: Status) -> Iterator[RenderableType]:
+    if box := now.outbox:
+        waiting = sum(
+            stop.aggregates for stop in now.stops if (stop.outbox, stop.state) == (box.name, "waiting")
+        )
+        counts = map(_count, (box.parked, box.held, waiting))
+        yield table(
+            ["Outbox", "Backlog", "Oldest", "Parked", "Held", "Waiting aggregates"],
+            [(box.name, _count(box.backlog), _age(box.oldest_age, box.backlog), *counts)],
+        )
+    if now.pins:
+        pins = sorted(now.pins, key=lambda pin: not (pin.mismatch or pin.paused))
+        rows = [
+            (p.topic, p.pinned, _count(p.partitions), "paused" if p.paused else "") for p in pins[:_SHOWN]
+        ]
+        more = [(f"and {len(pins) - _SHOWN} more", "", "", "")] if len(pins) > _SHOWN else []
+        yield table(["Topic", "Pinned", "Partitions", ""], [*rows, *more])
+    if now.sinks:
+        yield table(
+            ["Sink", "Topics", "Members", "Lag", "Oldest", "Parked", "Held", "Gaps"],
+            [
+                (
+                    *(
+                        s.name,
+                        ", ".join(s.topics),
+                        _count(s.members),
+                        _count(s.lag),
+                        _age(s.oldest_age, s.lag),
+                    ),
+                    *(_count(s.parked), _count(s.held), sum(bool(part.gap) for part in s.partitions)),
+                )
+                for s in now.sinks
+            ],
+        )
+    if now.sagas:
+        counted = [(saga.name, saga.running, saga.compensating, saga.stuck) for saga in now.sagas]
+        yield table(["Saga", "Running", "Compensating", "Stuck"], counted)
+
+
+def _count(value: int | None) -> str:
+    return "?" if value is None else f"{value:,}"
+
+
+def _age(seconds: float | None, events: int | None) -> str:
+    return "" if events == 0 else "?" if seconds is None else span(seconds)

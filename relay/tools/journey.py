@@ -1,0 +1,54 @@
+"""One event's way, as `relay trace` shows it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+
+@dataclass
+class Stay:
+    """The event's state in an outbox or a sink."""
+
+    database: str
+    name: str
+    state: str
+    at: datetime | None = None
+    detail: str | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.name} in {self.database}"
+
+
+@dataclass(frozen=True)
+class Position:
+    topic: str
+    partition: int
+    offset: int
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Blocker:
+    where: str
+    why: str
+    fix: str
+
+
+@dataclass
+class Journey:
+    event_id: str
+    event_type: str | None
+    aggregate_id: str | None
+    topic: str | None
+    sequence: int | None = None
+    created_at: datetime | None = None
+    outbox: Stay | None = None
+    records: list[Position] = field(default_factory=list)
+    sinks: list[Stay] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+
+    def place(self) -> tuple[float, ...]:
+        """Outbox order where it is known, else the topic's. An event with neither comes first."""
+        first = self.records[0] if self.records else None
+        sequence = -float("inf") if self.sequence is None else self.sequence
+        return (sequence, first.at.timestamp(), first.offset) if first else (sequence, 0, 0)

@@ -1,0 +1,23 @@
+-- None of these reads a published row or a dedup record.
+
+-- name: oldest_ready
+-- The age of the oldest row that nothing holds back: only a slow or absent publisher explains it.
+SELECT count(*) > 0, greatest(date_part('epoch', now() - min(oldest.created_at)), 0)
+FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {created_at} AS created_at FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest;
+
+-- name: stops
+SELECT outbox, state, CASE WHEN state = 'waiting' THEN topic END,
+       CASE WHEN state = 'waiting' THEN nullif(partition, -1) END,
+       count(*), date_part('epoch', now() - min(since)), (array_agg(error ORDER BY since))[1]
+FROM (SELECT * FROM {schema}.outbox_holds LIMIT 100000) h
+GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4;
+
+-- name: oldest_error
+SELECT error FROM (SELECT * FROM {schema}.sink_holds WHERE sink = %(sink)s LIMIT 100000) h
+WHERE error IS NOT NULL ORDER BY since LIMIT 1;
+
+-- name: sagas
+SELECT saga, count(*) FILTER (WHERE status = 'running'), count(*) FILTER (WHERE status = 'compensating'),
+       count(*) FILTER (WHERE status = 'stuck'), count(*) FILTER (WHERE due_at < now() - %(late)s * interval '1 second')
+FROM {schema}.saga_instance WHERE finished_at IS NULL GROUP BY saga ORDER BY saga;

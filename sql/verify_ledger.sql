@@ -1,0 +1,119 @@
+-- SQLite's dialect, for the temporary file in which `relay verify` compares what it has read.
+-- Each fault query returns the topic, the event, its aggregate, and then the figures of its explanation.
+
+-- name: create
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+PRAGMA temp_store = FILE;
+PRAGMA cache_size = -16000;
+CREATE TABLE written (source, topic, id, aggregate, sequence, created, published, baselined);
+CREATE TABLE records (topic, id, part, pos, key, sequence, created, sent);
+CREATE TABLE readings (sink, topic, part, pos, id, wanted, PRIMARY KEY (sink, topic, part, pos)) WITHOUT ROWID;
+CREATE TABLE topics (topic PRIMARY KEY, horizon, compacted, whole);
+CREATE TABLE taken (topic, part, pos, id, key, state, aggregate, at_topic, at_part, at_pos, arrival);
+CREATE TABLE offsets (topic, part, next, pruned_below, began, PRIMARY KEY (topic, part));
+
+-- name: add_written
+INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?, ?);
+
+-- name: add_record
+INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?);
+
+-- name: add_reading
+INSERT OR IGNORE INTO readings VALUES (?, ?, ?, ?, ?, ?);
+
+-- name: add_topic
+INSERT INTO topics VALUES (?, ?, ?, ?);
+
+-- name: add_taken
+INSERT INTO taken VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
+
+-- name: add_offset
+INSERT INTO offsets
+SELECT *, CASE WHEN ? THEN 0 ELSE coalesce((SELECT min(at_pos) FROM taken WHERE (at_topic, at_part) = (new.topic, new.part)), next) END
+FROM (SELECT ? AS topic, ? AS part, ? AS next, ? AS pruned_below) new;
+
+-- name: index
+CREATE INDEX IF NOT EXISTS written_by_id ON written (topic, id);
+CREATE INDEX IF NOT EXISTS records_by_id ON records (topic, id);
+
+-- name: written_topics
+SELECT DISTINCT topic FROM written WHERE published;
+
+-- name: unfound_topics
+SELECT DISTINCT topic FROM written w
+WHERE published AND NOT baselined AND NOT EXISTS (SELECT 1 FROM records r WHERE (r.topic, r.id) = (w.topic, w.id));
+
+-- name: firsts
+-- Each event of the range, where it first appears. A partition is read in order, so rowid serves within one.
+CREATE TABLE firsts AS
+SELECT r.*, w.source, coalesce(w.sequence, r.sequence) AS place
+FROM (SELECT *, count(*) OVER event AS copies, row_number() OVER (event ORDER BY begun, rowid_) AS number
+      FROM (SELECT *, rowid AS rowid_, min(sent) OVER (PARTITION BY topic, id, part) AS begun FROM records)
+      WINDOW event AS (PARTITION BY topic, id)) r
+LEFT JOIN written w ON w.rowid = (SELECT rowid FROM written WHERE (topic, id) = (r.topic, r.id))
+WHERE number = 1 AND (w.id IS NOT NULL OR coalesce(r.created, r.sent) >= :since AND coalesce(r.created, r.sent) < :until);
+
+-- name: totals
+SELECT (SELECT count(*) FROM written WHERE published), (SELECT count(*) FROM written WHERE NOT published),
+       (SELECT count(*) FROM firsts), (SELECT count(*) FROM firsts WHERE source IS NULL);
+
+-- name: unfound
+FROM written w JOIN topics t USING (topic)
+WHERE published AND NOT EXISTS (SELECT 1 FROM records r WHERE (r.topic, r.id) = (w.topic, w.id));
+
+-- name: excused
+(w.baselined OR t.compacted OR NOT t.whole OR t.horizon IS NOT NULL AND coalesce(w.created <= t.horizon, true));
+
+-- name: unverifiable
+SELECT count(*) {unfound} AND {excused};
+
+-- name: missing_in_topic
+SELECT w.topic, w.id, w.aggregate, w.sequence {unfound} AND NOT {excused} ORDER BY w.sequence;
+
+-- name: repeated_in_topic
+SELECT topic, id, key, copies, part, pos FROM firsts WHERE copies > 1 ORDER BY topic, part, pos;
+
+-- name: disorder_in_topic
+-- An event older than the topic's horizon may be a repeat of a record that has expired.
+SELECT topic, id, key, place, part, pos, highest FROM (
+    SELECT f.*, max(place) OVER (PARTITION BY topic, part, key, source ORDER BY pos) AS highest
+    FROM firsts f JOIN topics t USING (topic)
+    WHERE key IS NOT NULL AND place IS NOT NULL AND NOT t.compacted
+      AND (t.horizon IS NULL OR f.created > t.horizon)
+) WHERE place < highest ORDER BY topic, part, pos;
+
+-- name: begin_sink
+DELETE FROM taken;
+DELETE FROM offsets;
+
+-- name: expected
+SELECT f.topic, f.part, f.pos, coalesce(r.id, f.id), f.key
+FROM firsts f LEFT JOIN readings r ON (r.sink, r.topic, r.part, r.pos) = (:sink, f.topic, f.part, f.pos)
+WHERE f.topic = :topic AND coalesce(r.wanted, true);
+
+-- name: judged
+FROM (SELECT t.*, pruned_below, began, coalesce(state, CASE
+          WHEN pos >= coalesce(next, 0) THEN 'unread' WHEN pos < pruned_below THEN 'pruned'
+          WHEN pos < began THEN 'before_start' ELSE 'missing' END) AS verdict
+      FROM taken t LEFT JOIN offsets USING (topic, part));
+
+-- name: verdicts
+SELECT verdict, count(*) {judged} GROUP BY verdict ORDER BY verdict;
+
+-- name: missing_in_sink
+SELECT topic, id, key, part, pos {judged} WHERE verdict = 'missing' ORDER BY topic, part, pos;
+
+-- name: repeated_in_sink
+-- The sink took a later copy, so it had forgotten the first.
+SELECT topic, id, key, part, at_pos, pos {judged}
+WHERE (at_topic, at_part) = (topic, part) AND at_pos > pos AND pos < pruned_below AND pos >= began
+ORDER BY topic, part, pos;
+
+-- name: disorder_in_sink
+SELECT topic, id, aggregate, part, pos, highest FROM (
+    SELECT *, max(pos) OVER (PARTITION BY topic, part, aggregate ORDER BY arrival) AS highest FROM taken
+    WHERE aggregate IS NOT NULL AND arrival IS NOT NULL AND (at_topic, at_part) = (topic, part)
+      AND (at_pos = pos OR pos >= (SELECT max(pruned_below, began) FROM offsets o
+                                   WHERE (o.topic, o.part) = (taken.topic, taken.part)))
+) WHERE pos < highest ORDER BY topic, part, pos;
