@@ -8,10 +8,10 @@ does not act on it. Run as a script, with the standard library alone, so that it
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
-import time
 
 # PostgreSQL gives its stuck children five seconds before it kills them itself.
 GRACE_SECONDS = 8
@@ -21,6 +21,11 @@ def guard(owner: int, report_fd: int, last_signal: int, options: str, command: l
     asked_to_end: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _frame: asked_to_end.append(received))
+    # Any signal ends the wait below at once, the child's end among them.
+    wakeup, wakeup_writer = os.pipe()
+    os.set_blocking(wakeup_writer, False)
+    signal.set_wakeup_fd(wakeup_writer)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def report(value: object) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -33,7 +38,8 @@ def guard(owner: int, report_fd: int, last_signal: int, options: str, command: l
         return
     report(child.pid)
     while child.poll() is None and os.getppid() == owner and not asked_to_end:
-        time.sleep(0.02)
+        if select.select([wakeup], [], [], 0.25)[0]:
+            os.read(wakeup, 64)
     child.send_signal(last_signal)
     child.send_signal(signal.SIGCONT)
     with contextlib.suppress(subprocess.TimeoutExpired):
