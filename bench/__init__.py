@@ -1,0 +1,1 @@
+"""Benchmarks: `./dev bench`. docs/performance.md describes the method."""

@@ -1,0 +1,85 @@
+"""Each contender is a context manager that publishes a database's outbox to a topic, and yields its process."""
+
+import contextlib
+import sys
+from functools import partial
+
+from bench import poller
+from relay.sandbox import Workspace
+from tests.support.debezium import RELAY_TABLE, Debezium, routed_to
+from tests.support.runner import ROOT
+from tests.support.topics import unique_name
+from tests.support.waiting import wait_until
+
+# What Kafka's connect-standalone.sh passes.
+CONNECT_JVM = ("-Xms256M", "-Xmx2G", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
+# A collector for throughput, and no work on what the router throws away.
+TUNED_JVM = ("-Xms256M", "-Xmx2G", "-XX:+UseParallelGC")
+TUNED = {
+    "max.batch.size": 8192,
+    "max.queue.size": 32768,
+    "poll.interval.ms": 5,
+    "producer.override.batch.size": 262144,
+    "producer.override.linger.ms": 5,
+    "producer.override.compression.type": "lz4",
+}
+SAME_HEADERS = RELAY_TABLE | {"extended.headers.enabled": False}
+
+
+@contextlib.contextmanager
+def relay(lab, database, topic, **outbox):
+    process = lab.relay.start("publish", database=database, settings={"outbox": {"topic": topic, **outbox}})
+    process.wait_for_log("publishing")
+    yield process
+    assert process.stop() == 0, process.describe()
+
+
+@contextlib.contextmanager
+def row_poller(lab, database, topic):
+    with Workspace() as workspace:
+        command = [sys.executable, "-m", "bench.poller", database.url, lab.brokers, topic]
+        yield workspace.start("poller", command, cwd=ROOT)
+
+
+def use_plain_index(database):
+    for index in database.column(
+        "SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid = 'outbox'::regclass AND indpred IS NOT NULL"
+    ):
+        database.execute(f"DROP INDEX {index}")
+    database.execute(poller.INDEX)
+
+
+def new_slot(database):
+    """A connector with this name starts at this moment in the log."""
+    name = unique_name("bench").replace("-", "_")
+    database.execute(f"CREATE PUBLICATION {name} FOR TABLE outbox", superuser=True)
+    database.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [name], superuser=True)
+    return name
+
+
+@contextlib.contextmanager
+def debezium(lab, database, topic, *, tuned, slot=None):
+    name = slot or new_slot(database)
+    connector = {"name": name, **SAME_HEADERS, **routed_to(topic), **(TUNED if tuned else {})}
+    options = {
+        "jvm_options": TUNED_JVM if tuned else CONNECT_JVM,
+        "worker": {"offset.flush.interval.ms": 60_000},
+    }
+    with Debezium(database.superuser_url, lab.brokers, connector, **options) as connect:
+        yield connect.process
+    active = "SELECT active FROM pg_replication_slots WHERE slot_name = %s"
+    wait_until(lambda: not database.value(active, [name]))
+    database.execute("SELECT pg_drop_replication_slot(%s)", [name], superuser=True)
+
+
+MARK, DELETE, TUNED_DEBEZIUM = "relay, mark", "relay, delete", "Debezium, tuned"
+DEFAULT_DEBEZIUM, POLLER = "Debezium, defaults", "row poller"
+
+CONTENDERS = {
+    MARK: relay,
+    DELETE: partial(relay, after_publish="delete"),
+    TUNED_DEBEZIUM: partial(debezium, tuned=True),
+    DEFAULT_DEBEZIUM: partial(debezium, tuned=False),
+    POLLER: row_poller,
+}
+READ_THE_LOG = (TUNED_DEBEZIUM, DEFAULT_DEBEZIUM)

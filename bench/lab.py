@@ -1,0 +1,146 @@
+"""The one sandbox that every contender runs in, its events, and the instruments."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import psutil
+import psycopg
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+from relay.sandbox import Kafka, Postgres
+from tests.support.databases import Database
+from tests.support.runner import Relay
+from tests.support.topics import Topics
+
+PARTITIONS = 12
+AGGREGATES = 10_000
+TRANSACTION_ROWS = 1000
+PATIENCE = 1800
+
+POSTGRES = {
+    "wal_level": "logical",
+    "shared_buffers": "2GB",
+    "max_wal_size": "16GB",
+    "checkpoint_timeout": "1h",
+    "max_replication_slots": 40,
+}
+BROKER_JVM = ("-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
+
+# About 250 bytes as JSON text, much of it incompressible.
+PAYLOAD = """jsonb_build_object(
+  'orderId', aggregate, 'status', (ARRAY['CREATED', 'PAID', 'PREPARING', 'SHIPPED', 'DELIVERED'])[n %% 5 + 1],
+  'eventTime', n, 'total', (n %% 100000) / 100.0::real, 'currency', 'EUR', 'customerId', md5(aggregate),
+  'paymentId', md5(n::text), 'shipmentId', md5((-n)::text))"""
+LOAD = """
+INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+SELECT 'order', aggregate, 'OrderChanged', {payload}
+FROM generate_series(%(first)s::bigint, %(last)s) AS n, concat(%(prefix)s::text, n %% %(aggregates)s) AS aggregate
+"""
+
+
+class Lab(contextlib.ExitStack):
+    def __init__(self, events, runs, say):
+        super().__init__()
+        self.events, self.runs, self.say = events, runs, say
+
+    def __enter__(self):
+        self.postgres = self.enter_context(Postgres(POSTGRES))
+        broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 0}
+        self.kafka = self.enter_context(Kafka(properties=broker, jvm_options=BROKER_JVM))
+        self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap)
+        self.relay = self.enter_context(contextlib.closing(Relay(self.brokers)))
+        self._empty = Database(self.postgres.superuser_url)
+        self.relay.run("migrate", database=self._empty)
+        self._empty.make_template()
+        return self
+
+    @contextlib.contextmanager
+    def database(self, template=None):
+        """Migrated and empty, or a copy of `template`."""
+        database = Database(self.postgres.superuser_url, template or self._empty)
+        try:
+            yield database
+        finally:
+            slots = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = %s"
+            database.execute(slots + " AND NOT active", [database.name], superuser=True)
+            database.drop()
+
+    @contextlib.contextmanager
+    def backlog(self, events, **shape):
+        """A database to make copies of."""
+        with self.database() as database:
+            load(database, events, **shape)
+            self.settle(database)
+            database.make_template()
+            yield database
+
+    @contextlib.contextmanager
+    def topic(self, **options):
+        name = self.topics.create(partitions=PARTITIONS, **options)
+        yield name
+        self.topics.admin.delete_topics([name])[name].result(60)
+
+    def settle(self, database):
+        """Leaves no work of a load to be done during a measurement."""
+        database.execute("VACUUM ANALYZE", superuser=True)
+        self.checkpoint()
+
+    def checkpoint(self):
+        self._on_server("CHECKPOINT")
+
+    def wal_bytes(self):
+        return int(self._on_server("SELECT pg_current_wal_insert_lsn() - '0/0'"))
+
+    def next_transaction_id(self):
+        return int(self._on_server("SELECT pg_snapshot_xmax(pg_current_snapshot())::text"))
+
+    def _on_server(self, query):
+        with psycopg.connect(self.postgres.superuser_url, autocommit=True) as conn:
+            cursor = conn.execute(query)
+            return cursor.description and cursor.fetchone()[0]
+
+    def database_seconds(self):
+        server = psutil.Process(self.postgres.process.pid)
+        return sum(processor_seconds(process.pid) for process in [server, *server.children()])
+
+    def consumer(self, topic, offset=OFFSET_BEGINNING):
+        options = {"group.id": "bench", "enable.auto.commit": False, "fetch.queue.backoff.ms": 5}
+        consumer = Consumer({"bootstrap.servers": self.brokers, "socket.nagle.disable": True, **options})
+        consumer.assign([TopicPartition(topic, number, offset) for number in range(PARTITIONS)])
+        return contextlib.closing(consumer)
+
+
+def load(database, events, *, aggregates=AGGREGATES, prefix="order-", payload=PAYLOAD, rows=TRANSACTION_ROWS):
+    with database.connect(autocommit=True) as conn:
+        conn.execute("SET synchronous_commit = off")
+        for first in range(1, events + 1, rows):
+            span = {"first": first, "last": min(first + rows - 1, events)}
+            conn.execute(LOAD.format(payload=payload), span | {"aggregates": aggregates, "prefix": prefix})
+
+
+def second_half_rate(count, total, process):
+    """Events a second, from the first reading of `count()` past half of `total` to the one that reaches it."""
+    half, deadline = None, time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        process.check_running()
+        done, now = count(), time.monotonic()
+        if done >= total:
+            assert half, "The run was too short to measure: give more --events"
+            return (done - half[0]) / (now - half[1])
+        if half is None and done >= total / 2:
+            half = done, now
+        time.sleep(0.05 if done > 0.9 * total else 0.2)
+    raise AssertionError(f"Not finished after {PATIENCE} s")
+
+
+def processor_seconds(pid):
+    """With those of its children that have ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(psutil.Process(pid).cpu_times()[:4])
+    return 0
+
+
+def peak_megabytes(pid):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024 / 1e6

@@ -1,0 +1,114 @@
+"""From just before the INSERT to a consumer's hands, at a steady rate."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from confluent_kafka import TopicPartition
+
+from bench import contenders
+from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, TUNED_DEBEZIUM
+from bench.lab import AGGREGATES, LOAD, PATIENCE, PAYLOAD, load
+from bench.report import medians
+from tests.support.waiting import wait_until
+
+P50, P99 = "Latency p50, ms", "Latency p99, ms"
+RATE = 500
+WARM_SECONDS, SECONDS = 4, 10
+WARM_EVENTS = 100_000
+HELD_AGGREGATES, HELD_ROWS = 100, 100_000
+
+
+def measure(lab, database, topic, label):
+    count = RATE * (WARM_SECONDS + SECONDS)
+    arrived, deadline = {}, time.monotonic() + 120
+    ends = [TopicPartition(topic, *end) for end in lab.topics.end_offsets(topic).items()]
+    with lab.consumer(topic) as consumer, ThreadPoolExecutor(1) as pool:
+        consumer.assign(ends)
+        writing = pool.submit(_write_steadily, database, count)
+        while len(arrived) < count:
+            assert time.monotonic() < deadline, f"{count - len(arrived)} events never arrived"
+            if message := consumer.poll(0.5):
+                now = time.perf_counter()
+                arrived.setdefault(int(dict(message.headers())["sequence"]), now)
+    times = [1000 * (arrived[order] - sent) for order, sent in writing.result()[RATE * WARM_SECONDS :]]
+    cuts = statistics.quantiles(times, n=100)
+    lab.say(f"{label}: p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms")
+    return {P50: cuts[49], P99: cuts[98]}
+
+
+def _write_steadily(database, count):
+    """One event a transaction, at random moments, so that no poll interval can fall in step."""
+    chance, due, sent = random.Random(0), time.perf_counter(), []
+    insert = LOAD.format(payload=PAYLOAD) + "RETURNING id"
+    with database.connect(autocommit=True) as conn:
+        for number in range(count):
+            due += chance.expovariate(RATE)
+            time.sleep(max(due - time.perf_counter(), 0))
+            values = {"first": number, "last": number, "aggregates": AGGREGATES, "prefix": "order-"}
+            before = time.perf_counter()
+            sent.append((conn.execute(insert, values).fetchone()[0], before))
+    return sent
+
+
+def _pass_events(lab, database, topic, events):
+    goal = lab.topics.count(topic) + events
+    load(database, events)
+    wait_until(lambda: time.sleep(0.2) or lab.topics.count(topic) >= goal, PATIENCE)
+
+
+def compare(lab, report, names):
+    names, runs = [name for name in names if name != DELETE], defaultdict(list)
+    for name in names * lab.runs:
+        with lab.database() as database, lab.topic() as topic:
+            if name == POLLER:
+                contenders.use_plain_index(database)
+            with CONTENDERS[name](lab, database, topic):
+                _pass_events(lab, database, topic, WARM_EVENTS)
+                lab.settle(database)
+                runs[name].append(measure(lab, database, topic, name))
+    found = {name: medians(runs[name]) for name in names}
+    for name in names:
+        report.add(name, found[name])
+    if MARK in found and TUNED_DEBEZIUM in found:
+        for heading, target in ((P50, 0.6), (P99, 0.8)):
+            what = f"{heading.removesuffix(', ms')} against tuned Debezium"
+            report.ratio(what, found[MARK][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
+
+
+def _before_and_after(lab, report, what, burden):
+    before, after = [], []
+    for _ in range(lab.runs):
+        with (
+            lab.database() as database,
+            lab.topic(config={"max.message.bytes": 1_048_588}) as topic,
+            contenders.relay(lab, database, topic),
+        ):
+            before.append(measure(lab, database, topic, "before"))
+            burden(lab, database, topic)
+            lab.checkpoint()
+            after.append(measure(lab, database, topic, what))
+    report.ratio(f"Latency p50 with {what}", medians(after)[P50], medians(before)[P50], "ms", at_most=2)
+
+
+def held_rows(lab, report):
+    def hold(lab, database, topic):
+        shape = {"aggregates": HELD_AGGREGATES, "prefix": "held-"}
+        load(database, HELD_AGGREGATES, payload="to_jsonb(repeat('x', 1100000))", **shape)
+        load(database, HELD_ROWS, **shape)
+        parked = "SELECT count(*) FROM relay.outbox_holds WHERE state = 'parked'"
+        wait_until(lambda: database.value(parked) == HELD_AGGREGATES, PATIENCE)
+
+    _before_and_after(lab, report, f"{HELD_ROWS:,} held rows", hold)
+
+
+def open_snapshot(lab, report):
+    def pass_under_a_snapshot(lab, database, topic):
+        conn = database.connect()
+        conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        conn.execute("SELECT count(*) FROM outbox")
+        _pass_events(lab, database, topic, lab.events)
+
+    _before_and_after(lab, report, f"a snapshot open since {lab.events:,} events ago", pass_under_a_snapshot)

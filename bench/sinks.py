@@ -1,0 +1,132 @@
+"""The sink against the database doing the same writes with nobody to feed it."""
+
+import time
+
+from bench import contenders
+from bench.lab import load, peak_megabytes, second_half_rate
+from bench.report import medians
+from tests.support.topics import unique_name
+
+LARGE_EVENTS = 2000
+LARGE_PAYLOAD = "to_jsonb(repeat(md5(n::text), 16000))"
+
+READ_MODEL = "CREATE TABLE orders (order_id text PRIMARY KEY, status text, total numeric, event_time bigint)"
+UPSERT = {
+    "table": "orders",
+    "key": ["order_id"],
+    "version": "event_time",
+    "columns": {
+        "order_id": "aggregate_id",
+        "status": "payload.status",
+        "total": "payload.total",
+        "event_time": "payload.eventTime",
+    },
+}
+
+_POSITION = """consumer_name, event_id, aggregate_type, aggregate_id, event_type,
+               kafka_topic, kafka_partition, kafka_offset"""
+# The rows that a storing sink wrote, in its order. Batches are as large as the sink's.
+STAGE = """
+CREATE TABLE staged AS SELECT * FROM inbox_events ORDER BY id;
+CREATE INDEX ON staged (id)
+"""
+_BATCH = "FROM staged WHERE id > %(after)s AND id <= %(after)s + 5000"
+COPIES = {
+    "storing": [
+        f"INSERT INTO inbox_events ({_POSITION}, payload, headers) "
+        f"SELECT {_POSITION}, payload, headers {_BATCH} ON CONFLICT DO NOTHING"
+    ],
+    "upsert": [
+        f"INSERT INTO inbox_events ({_POSITION}, processed_at) "
+        f"SELECT {_POSITION}, now() {_BATCH} ON CONFLICT DO NOTHING",
+        f"""INSERT INTO orders AS o
+            SELECT DISTINCT ON (aggregate_id) aggregate_id, payload->>'status', (payload->>'total')::numeric,
+                   (payload->>'eventTime')::bigint
+            {_BATCH} ORDER BY aggregate_id, id DESC
+            ON CONFLICT (order_id) DO UPDATE
+            SET (status, total, event_time) = (excluded.status, excluded.total, excluded.event_time)
+            WHERE excluded.event_time > o.event_time""",
+    ],
+}
+
+
+def _publish(lab, topic, events, **shape):
+    """Returns the publisher's peak memory."""
+    with lab.database() as source:
+        load(source, events, **shape)
+        with contenders.relay(lab, source, topic, after_publish="delete") as process:
+            process.wait_for(lambda: time.sleep(0.2) or lab.topics.count(topic) >= events, 1800)
+            return peak_megabytes(process.pid)
+
+
+def _sink(lab, database, topic, events, **handler):
+    name = unique_name("bench")
+    lab.checkpoint()
+    process = lab.relay.start(
+        "sink", name, database=database, settings={"sinks": {name: {"topics": [topic], **handler}}}
+    )
+    with database.connect(autocommit=True) as conn:
+        stored = "SELECT coalesce(sum(next_offset), 0)::bigint FROM relay.offsets"
+        rate = second_half_rate(lambda: conn.execute(stored).fetchone()[0], events, process)
+    figures = {"rate": rate, "memory": peak_megabytes(process.pid)}
+    assert process.stop() == 0, process.describe()
+    assert database.value("SELECT count(*) FROM inbox_events") == events
+    return figures
+
+
+def _copy(lab, database, statements, events):
+    database.execute("TRUNCATE inbox_events, orders")
+    lab.checkpoint()
+    with database.connect() as conn:
+        for after in range(0, events, 5000):
+            if after <= events / 2:
+                half = after, time.monotonic()
+            for statement in statements:
+                conn.execute(statement, {"after": after})
+            conn.commit()
+    rate = (events - half[0]) / (time.monotonic() - half[1])
+    assert database.value("SELECT count(*) FROM inbox_events") == events
+    return rate
+
+
+def throughput(lab, report):
+    events, runs = lab.events // 2, {kind: [] for kind in COPIES}
+    with lab.topic() as topic, lab.database() as alone:
+        _publish(lab, topic, events)
+        _sink(lab, alone, topic, events)
+        alone.execute(f"{READ_MODEL}; {STAGE}")
+        lab.settle(alone)
+        for kind in [*COPIES] * lab.runs:
+            with lab.database() as target:
+                target.execute(READ_MODEL)
+                figures = _sink(
+                    lab, target, topic, events, **({"upsert": UPSERT} if kind == "upsert" else {})
+                )
+                orders = target.execute("SELECT * FROM orders ORDER BY 1")
+            figures["alone"] = _copy(lab, alone, COPIES[kind], events)
+            assert orders == alone.execute("SELECT * FROM orders ORDER BY 1")
+            lab.say(
+                f"sink, {kind}: " + ", ".join(f"{name} {figure:,.0f}" for name, figure in figures.items())
+            )
+            runs[kind].append(figures)
+    found = {kind: medians(runs[kind]) for kind in runs}
+    for kind, figures in found.items():
+        report.ratio(
+            f"Sink ({kind}) against the database alone",
+            figures["rate"],
+            figures["alone"],
+            "events/s",
+            at_least=0.5,
+        )
+    report.limit("Sink's memory", max(figures["memory"] for figures in found.values()), 200, "MB")
+
+
+def large_events(lab, report):
+    runs = []
+    for _ in range(lab.runs):
+        with lab.topic() as topic, lab.database() as target:
+            publisher = _publish(lab, topic, LARGE_EVENTS, payload=LARGE_PAYLOAD, rows=100)
+            runs.append({"Publisher": publisher, "Sink": _sink(lab, target, topic, LARGE_EVENTS)["memory"]})
+            lab.say(f"large events: {runs[-1]}")
+    for name, megabytes in medians(runs).items():
+        report.limit(f"{name}'s memory on 500 KB events", megabytes, 400, "MB")
