@@ -18,6 +18,17 @@ _COMMANDS = {
     "publish": "daemons:publish",
     "sink": "daemons:sink",
     "run": "daemons:run",
+    "status": "status:status",
+    "doctor": "doctor:doctor",
+    "parked": "parked:parked",
+    "offsets": "offsets:offsets",
+    "topic": "topic:topic",
+    "baseline": "baseline:baseline",
+    "replay": "replay:replay",
+    "trace": "trace:trace",
+    "verify": "verify:verify",
+    "prune": "prune:prune",
+    "saga": "saga:saga",
 }
 
 

@@ -36,10 +36,9 @@ def sandbox(brokers: int) -> None:
 
 
 @click.command()
-def demo() -> None:
+@click.option("--saga", is_flag=True, help="Run sagas across four databases instead.")
+def demo(saga: bool) -> None:
     """Carry orders between two databases in a sandbox, with crashes on the way."""
     with _sandbox_errors():
-        from relay.sandbox.demo import orders
-
-        if not orders.run():
+        if not importlib.import_module(f"relay.sandbox.demo.{'sagas' if saga else 'orders'}").run():
             raise click.ClickException("The demo found the faults counted above.")
