@@ -11,17 +11,17 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from relay import metrics
 from relay.config import Settings
-from relay.errors import ConfigError, KafkaUnavailable, Refusal
-from relay.inbox.offsets import MARK, Position
+from relay.errors import KafkaUnavailable
+from relay.inbox.offsets import MARK, Position, reset_command
+from relay.inbox.protocols import fatal_error, group_properties
 from relay.inbox.records import Reader, Received
-from relay.kafka import Partition, build_client, explain
+from relay.kafka import Partition, build_client, explain, files_stamp, headers_of
 
 log = structlog.get_logger()
 
 _FETCH_COUNT = 500
 _LEAVE_TIMEOUT = 5.0
 _DOUBT_PAUSE = 1.0
-_CLASSIC_ONLY = ("session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy")
 _DEFAULTS = {
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,
@@ -51,24 +51,6 @@ class Reading:
     position_after: float = 0.0
 
 
-def group_properties(settings: Settings, sink: str, worker: int) -> dict[str, object]:
-    own, given = settings.sinks[sink], settings.kafka.properties
-    properties: dict[str, object] = {"group.id": settings.group_of(sink)}
-    if own.protocol == "consumer" or given.get("group.protocol") == "consumer":
-        if refused := [name for name in _CLASSIC_ONLY if name in given]:
-            raise ConfigError(
-                f"kafka.properties: remove {' and '.join(refused)}. Under the consumer protocol, which sink "
-                f"{sink} uses, the broker decides these."
-            )
-        properties["group.protocol"] = "consumer"
-    else:
-        strategy = "cooperative-sticky" if own.protocol == "cooperative" else "range,roundrobin"
-        properties["partition.assignment.strategy"] = given.get("partition.assignment.strategy", strategy)
-    if instance := given.get("group.instance.id") or (own.static_membership and settings.kafka.instance_id):
-        properties["group.instance.id"] = instance if worker == 1 else f"{instance}-w{worker}"
-    return properties
-
-
 class Member:
     """Used by one thread. Its callbacks never raise: that would drop records after the position has moved.
 
@@ -94,6 +76,7 @@ class Member:
         self._complaints: set[int] = set()
         self._topic_ids: dict[str, str] = {}
         self._rebalancing_since: float | None = time.monotonic()
+        self._settings, self._stamp = settings, files_stamp(settings)
         callbacks = {"on_commit": self._on_commit, "error_cb": self._on_error}
         self._consumer = build_client(
             Consumer, settings, {**_REQUIRED, **self._properties, **callbacks}, _DEFAULTS
@@ -127,7 +110,7 @@ class Member:
             if reading is None or reading.position is None or offset < reading.fetched:
                 continue
             try:
-                headers = message.headers() or ()
+                headers = headers_of(message) or ()
             except (UnicodeDecodeError, SystemError):  # a second call's result would crash the interpreter
                 headers = None
             key, value = message.key(), message.value()
@@ -159,10 +142,9 @@ class Member:
             raise KafkaUnavailable(f"topic {partition[0]} was deleted and created again")
         if position.gap:
             if not reading.gap:
-                fix = f"stop the sink, then: relay offsets reset {self._sink} --to-earliest"
-                self._log.error(
-                    "retention_gap", topic=partition[0], partition=partition[1], gap=position.gap, fix=fix
-                )
+                topic, number = partition
+                fix = f"stop the sink, then: {reset_command(self._sink, partition)}"
+                self._log.error("retention_gap", topic=topic, partition=number, gap=position.gap, fix=fix)
             reading.gap, reading.position_after = position.gap, time.monotonic() + 5 * _DOUBT_PAUSE
             return
         if reading.doubted:  # the client has stopped the partition for good, and refuses a seek
@@ -203,6 +185,9 @@ class Member:
 
     def commit(self, *, wait: bool = False) -> None:
         """For Kafka's tools and dashboards. A failure costs nothing, since the database's offsets win."""
+        if self._complaints and files_stamp(self._settings) != self._stamp:
+            replaced = KafkaUnavailable("Kafka: a credentials file was replaced, and is read again")
+            self._failure = self._failure or replaced
         due = {
             p: r
             for p, r in self.readings.items()
@@ -213,7 +198,8 @@ class Member:
             due[offset.topic, offset.partition].committed = offset.offset
         try:
             if offsets:
-                self._consumer.commit(offsets=offsets, asynchronous=not wait)  # type: ignore[call-overload]
+                answer = self._consumer.commit(offsets=offsets, asynchronous=not wait)  # type: ignore[call-overload]
+                self._on_commit(None, answer or [])
         except KafkaException as error:
             self._on_commit(error.args[0], offsets)
 
@@ -224,14 +210,15 @@ class Member:
             with suppress(KafkaException, RuntimeError, SystemError):
                 if commit:
                     self.commit(wait=True)
-                    self._log.info("offsets_committed")
+                    failed = any(r.position and r.committed < 0 for r in self.readings.values())
+                    self._log.info("offsets_not_committed" if failed else "offsets_committed")
                 self.readings.clear()
                 self._consumer.close()
 
         self._before_revoke = lambda: None
         closer = threading.Thread(target=close, daemon=True)
         closer.start()
-        closer.join(_LEAVE_TIMEOUT)
+        closer.join(min(_LEAVE_TIMEOUT, self._settings.daemon.grace / 3))
         self._log.info("left_group" if not closer.is_alive() else "left_group_unconfirmed")
 
     def _on_commit(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
@@ -249,15 +236,7 @@ class Member:
             self._log.warning("kafka_error", error=explain(error))
 
     def _fatal(self, error: KafkaError) -> Exception:
-        instance, text = self._properties.get("group.instance.id"), explain(error)
-        duplicate = f"Another member of sink {self._sink} has the instance id {instance!r}"
-        fix = "Give each process its own host name or RELAY_KAFKA_INSTANCE_ID"
-        if instance and "fenced" in text.lower():
-            return Refusal(f"{duplicate}, and has taken this one's place. {fix}.")
-        if instance and "instance id" in text.lower().replace("_", " "):
-            # Under the consumer protocol it may be this process's killed predecessor, whose session will end.
-            return KafkaUnavailable(f"{duplicate}. Waiting for it to leave. {fix}.")
-        return KafkaUnavailable(f"Kafka: {text}")
+        return fatal_error(error, self._sink, self._properties.get("group.instance.id"))
 
     def _on_assign(self, consumer: Consumer, assigned: list[TopicPartition]) -> None:
         try:

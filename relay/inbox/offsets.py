@@ -29,6 +29,11 @@ def is_foreign(committed: TopicPartition | None) -> bool:
     return committed is not None and committed.metadata != MARK
 
 
+def reset_command(sink: str, partition: Partition) -> str:
+    """The command that accepts a gap, and goes on with the oldest record that is left."""
+    return f"relay offsets reset {sink} --topic {partition[0]} --partition {partition[1]} --to-earliest"
+
+
 class Offsets:
     def __init__(self, settings: Settings, sink: str, cluster: Cluster) -> None:
         self._settings, self._sink, self._cluster = settings, sink, cluster
@@ -61,11 +66,14 @@ class Offsets:
                 )
         group = self._cluster.group_offsets(self._settings.group_of(self._sink))
         # Kafka is asked outside the transaction, and only about topics that are new to the sink.
-        new = {name: info for name, info in topics.items() if (name, 0) not in self.stored(conn)}
+        stored = self.stored(conn)
+        new = {name: info for name, info in topics.items() if (name, 0) not in stored}
         seeds = {
             p: offset for name, info in new.items() for p, offset in self._seeds(name, info, group).items()
         }
-        low, high = self._cluster.start_offsets(doubted), self._cluster.end_offsets(doubted, committed=False)
+        suspects = {p: stored[p] for p in doubted if p in stored and not stored[p].gap}
+        low = self._cluster.start_offsets(suspects)
+        high = self._cluster.end_offsets(suspects, committed=False)
 
         with conn.atomic(opening(self._settings.database.timeout)):
             conn.run(self._queries["take_positioning_turn"])
@@ -81,12 +89,12 @@ class Offsets:
             for partition, offset in sorted(wanted.items()):
                 self.store(conn, partition, topics[partition[0]].id, offset)
             stored = self.stored(conn)
-            for partition in partitions:
-                position = stored[partition]
-                gap = _gap(position.offset, low[partition], high[partition]) if partition in doubted else None
-                if gap != position.gap and (partition in doubted or partition in wanted):
+            # Only a new offset clears a gap: an end that grows past the stored offset does not close it.
+            for partition, position in suspects.items():
+                gap = find_gap(position.offset, low[partition], high[partition])
+                if gap and stored.get(partition) == position:
                     conn.run(self._queries["set_gap"], topic=partition[0], partition=partition[1], gap=gap)
-                stored[partition] = position._replace(gap=gap)
+                    stored[partition] = position._replace(gap=gap)
         return {partition: stored[partition] for partition in partitions}
 
     def _seeds(
@@ -100,7 +108,8 @@ class Offsets:
         if start == "error":
             raise Refusal(
                 f'Sink {self._sink} has no offsets for {topic}, and its start is "error". Choose them with '
-                f"`relay offsets reset {self._sink} --to-earliest` (or --to-latest, --to-datetime)."
+                f"`relay offsets reset {self._sink} --topic {topic} --to-earliest` (or --to-latest, "
+                "--to-datetime)."
             )
         seeds = (self._cluster.end_offsets if start == "latest" else self._cluster.start_offsets)(partitions)
         return seeds | {p: group[p].offset for p in partitions if is_foreign(group.get(p))}
@@ -113,7 +122,7 @@ class Offsets:
             log.info("group_offset_honoured", **where, stored=old and old.offset)
 
 
-def _gap(offset: int, low: int, high: int) -> str | None:
+def find_gap(offset: int, low: int, high: int) -> str | None:
     if offset < low:
         return f"offsets {offset} to {low - 1} were deleted before they were read"
     if offset > high:

@@ -9,8 +9,9 @@ from relay.database import Link
 from relay.errors import ConfigError
 from relay.inbox.handlers import Handler, PythonHandler, SqlHandler
 from relay.inbox.holds import count_holds
-from relay.inbox.member import group_properties
+from relay.inbox.member import Member, Reading
 from relay.inbox.offsets import Offsets, is_foreign
+from relay.inbox.protocols import group_properties
 from relay.inbox.sink import Sink
 from relay.inbox.table import sink_queries
 from relay.inbox.upsert import UpsertHandler
@@ -21,6 +22,7 @@ from relay.schema import schema_of
 _LAG_INTERVAL = 2.0
 _HOLDS_INTERVAL = 5.0
 _STALL = 30.0
+_PARTITION_STALL = 300.0
 _JOIN_STALL = 360.0
 
 
@@ -74,6 +76,7 @@ class _LagWatch:
         self.name = f"sink-{sink}-lag"
         self._sink, self._workers, self._cluster = sink, workers, cluster
         self._reported: set[Partition] = set()
+        self._behind: dict[tuple[Reading, int], float] = {}  # since when it has been behind, at that offset
         self._reachable_since = time.monotonic()
 
     def step(self) -> float:
@@ -89,17 +92,27 @@ class _LagWatch:
             if position := ours[topic, number].position:
                 metrics.LAG.labels(self._sink, topic, str(number)).set(max(end - position.offset, 0))
                 self._reported.add((topic, number))
-        for worker, member in members:
-            behind = any(ends.get(p, 0) > r.fetched for p, r in member.readings.copy().items() if r.position)
-            quiet = time.monotonic() - max(member.last_progress, self._reachable_since)
-            if (behind and not member.paused and quiet > _STALL) or (
-                not member.has_joined and quiet > _JOIN_STALL
-            ):
-                worker.stalled = True
+        self._find_stalls(members, ends)
         return _LAG_INTERVAL
 
+    def _find_stalls(self, members: list[tuple[Sink, Member]], ends: dict[Partition, int]) -> None:
+        """A quiet client is stalled only from when it had something to read."""
+        now, before, self._behind = time.monotonic(), self._behind, {}
+        for worker, member in members:
+            behind = {
+                (reading, reading.fetched): before.get((reading, reading.fetched), now)
+                for partition, reading in member.readings.copy().items()
+                if reading.position and not member.paused and ends.get(partition, 0) > reading.fetched
+            }
+            self._behind |= behind
+            waited = now - min(behind.values(), default=now)
+            quiet = now - max(member.last_progress, self._reachable_since)
+            never_joined = not member.has_joined and quiet > _JOIN_STALL
+            if min(waited, quiet) > _STALL or waited > _PARTITION_STALL or never_joined:
+                worker.stalled = True
+
     def recover(self) -> None:
-        self._reachable_since = time.monotonic()
+        self._reachable_since, self._behind = time.monotonic(), {}
 
     close = recover
 

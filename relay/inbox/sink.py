@@ -1,9 +1,9 @@
 """The sink's loop: fetch records while the writer applies the batch before them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from relay.errors import KafkaUnavailable
 from relay.inbox.handlers import Handler
 from relay.inbox.member import Member, Reading
 from relay.inbox.offsets import Position
+from relay.inbox.protocols import half_poll_interval
 from relay.inbox.records import Received
 from relay.inbox.writer import Batch, OffsetsMoved, TopicReplaced, Writer, Written
 from relay.kafka import Cluster, Partition
@@ -26,6 +27,7 @@ _COMMIT_INTERVAL = 0.5
 _UPKEEP_INTERVAL = 1.0
 _FULL_BEFORE_PAUSE = 1.0
 _REVOKE_PATIENCE = 5.0
+_TURN = 0.5
 
 
 @dataclass
@@ -33,6 +35,9 @@ class _Job:
     future: futures.Future[Any]
     finish: Callable[[Any], None]
     batch: Batch | None = None
+    surplus: float = 0.0  # how far the batch is over one batch's limits, in batches; that much will come back
+    asked: Collection[Reading] = ()
+    started: float = field(default_factory=time.monotonic)
 
 
 class Sink:
@@ -44,7 +49,8 @@ class Sink:
         self.stalled = False
         self._settings, self._sink, self._worker = settings, sink, worker
         self._own = settings.sinks[sink]
-        self._writer = Writer(settings, sink, handler, cluster, batch_time(settings, sink))
+        batch_time = min(self._own.batch_time, half_poll_interval(settings))
+        self._writer = Writer(settings, sink, handler, cluster, batch_time)
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix=self.name)
         self._outage = Outage(f"{self.name}-writer")
         self._job: _Job | None = None
@@ -72,6 +78,11 @@ class Sink:
         waiting = job.batch.events if job and job.batch else []
         return next(iter(waiting[:1] or (member.buffer[:1] if member else [])), None)
 
+    def job_started(self) -> float | None:
+        """For another thread."""
+        job = self._job
+        return job.started if job else None
+
     def _join(self) -> Member:
         # Bad configuration shows before the group is disturbed.
         self._thread.submit(self._writer.connect).result()
@@ -83,8 +94,7 @@ class Sink:
 
     def _fetch(self, member: Member) -> bool:
         """Polls at least once a second, so the sink stays in its group however long the writer takes."""
-        now, own = time.monotonic(), self._own
-        fill = max(len(member.buffer) / own.batch_size, member.buffer_bytes / own.batch_bytes)
+        now, fill = time.monotonic(), self._fill(member) + (self._job.surplus if self._job else 0)
         if fill < 1:
             self._had_room = now
         if member.paused and fill < 0.5:
@@ -97,6 +107,9 @@ class Sink:
             return False
         return member.fetch(0 if busy else _POLL)
 
+    def _fill(self, member: Member) -> float:
+        return max(len(member.buffer) / self._own.batch_size, member.buffer_bytes / self._own.batch_bytes)
+
     def _has_work(self, member: Member) -> bool:
         return bool(self._next_upkeep == 0 or _to_position(member) or _moved(member))
 
@@ -105,17 +118,18 @@ class Sink:
         moved = _moved(member)
         if waiting := _to_position(member):
             doubted = [partition for partition, reading in waiting.items() if reading.doubted]
-            self._job = _Job(
-                submit(writer.position, list(waiting), doubted), partial(self._positioned, member, waiting)
-            )
+            future = submit(writer.position, list(waiting), doubted)
+            self._job = _Job(future, partial(self._positioned, member, waiting), asked=waiting.values())
         elif time.monotonic() >= self._next_upkeep and (self._wrote_since_upkeep or not moved):
             positions = {p: reading.position for p, reading in member.readings.items() if reading.position}
             self._wrote_since_upkeep = False
             self._job = _Job(submit(writer.look_after, positions), self._looked_after)
         elif moved:
             batch = Batch(member.buffer, moved, {p: member.readings[p].fetched for p in moved})
+            surplus = max(self._fill(member) - 1, 0)
             member.buffer, member.buffer_bytes = [], 0
-            self._job = _Job(submit(writer.write, batch), partial(self._written, member, batch), batch)
+            finish = partial(self._written, member, batch)
+            self._job = _Job(submit(writer.write, batch), finish, batch, surplus)
 
     def _finish_job(self, member: Member) -> None:
         if self._job is None or not self._job.future.done():
@@ -134,9 +148,11 @@ class Sink:
                 member.put_back(_still_ours(member, job.batch, job.batch.events))
             self._thread.submit(self._writer.close)
             self._next_job = time.monotonic() + self._outage.failed(error)
+            for reading in job.asked:  # the partitions that have their offsets get a turn first
+                reading.position_after = self._next_job + _TURN
         else:
             job.finish(result)
-            if job.batch or not _moved(member):
+            if job.batch or not (_moved(member) or _unpositioned(member)):
                 self._outage.over()
 
     @staticmethod
@@ -162,7 +178,7 @@ class Sink:
     def _before_revoke(self) -> None:
         """If the batch does not end in time, its lock on the offsets keeps the next owner safe."""
         if self.member and self._job and self._job.batch:
-            self._end_job(_REVOKE_PATIENCE)
+            self._end_job(min(_REVOKE_PATIENCE, half_poll_interval(self._settings)))
             self._finish_job(self.member)
 
     def _end_job(self, patience: float | None) -> None:
@@ -195,14 +211,13 @@ class Sink:
             self.member.leave(commit=True)
 
 
-def batch_time(settings: Settings, sink: str) -> float:
-    interval = settings.kafka.properties.get("max.poll.interval.ms", "")
-    return min(settings.sinks[sink].batch_time, (int(interval) if interval.isdigit() else 300_000) / 2000)
-
-
 def _to_position(member: Member) -> dict[Partition, Reading]:
     now = time.monotonic()
     return {p: r for p, r in member.readings.items() if r.position is None and r.position_after <= now}
+
+
+def _unpositioned(member: Member) -> bool:
+    return any(reading.position is None and not reading.gap for reading in member.readings.values())
 
 
 def _moved(member: Member) -> dict[Partition, Position]:

@@ -4,5 +4,10 @@ from tests.group.scene import Scene
 
 
 @pytest.fixture
-def scene(relay, database, topics):
-    return Scene(relay, database, topics)
+def new_scene(relay, database, topics):
+    return lambda partitions: Scene(relay, database, topics, partitions)
+
+
+@pytest.fixture
+def scene(new_scene):
+    return new_scene(partitions=3)

@@ -3,9 +3,10 @@
 import json
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
+from confluent_kafka.admin import NewPartitions
 
 from tests.support.checker import Written, check
 from tests.support.runner import QUICK_SESSIONS
@@ -119,9 +120,18 @@ class Scene:
         answer = self.topics.admin.alter_consumer_group_offsets(request)[self.name].result(60)
         assert not any(partition.error for partition in answer.topic_partitions)
 
-    def members(self):
-        group = self.topics.admin.describe_consumer_groups([self.name])[self.name]
-        return group.result(60).members
+    def group(self):
+        return self.topics.admin.describe_consumer_groups([self.name])[self.name].result(60)
+
+    def add_partitions(self, total):
+        self.topics.admin.create_partitions([NewPartitions(self.topic, total)])[self.topic].result(60)
+
+        def led():
+            with suppress(KafkaException):
+                return len(self.topics.end_offsets(self.topic)) == total
+
+        wait_until(led, what="the new partitions' leaders")
+        vars(self.topics).pop("_producer", None)  # It knows only the old partitions.
 
     def wait_for_progress(self, events=1):
         before = self.count()
@@ -165,3 +175,28 @@ def wait_shared(processes, partitions):
         return all(counts) and sum(counts) == partitions
 
     wait_until(shared, 90, f"{len(processes)} members to share {partitions} partitions", interval=0.1)
+
+
+class HeldCommit:
+    """Makes a batch's COMMIT wait in the server, after the sink has sent it."""
+
+    def __init__(self, database):
+        self._database, self._lock = database, database.connect(autocommit=True)
+        self._lock.execute("""
+            SELECT pg_advisory_lock(7);
+            CREATE FUNCTION wait_for_test() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
+                AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NULL; END';
+            CREATE CONSTRAINT TRIGGER wait_for_test AFTER UPDATE ON relay.offsets INITIALLY DEFERRED
+                FOR EACH ROW WHEN (new.next_offset > old.next_offset) EXECUTE FUNCTION wait_for_test()""")
+
+    def wait_reached(self):
+        wait_until(lambda: waiting_queries(self._database) == ["COMMIT"], what="a COMMIT to wait")
+
+    def release(self):
+        self._lock.close()
+
+
+def waiting_queries(database):
+    return database.column(
+        "SELECT query FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    )
