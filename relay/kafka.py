@@ -130,8 +130,7 @@ class _Tokens:
             return first or self._fetch()
         except (KafkaUnavailable, ConfigError) as error:
             log.warning("token_failed", error=describe(error))
-            # The client refuses an expired token and asks again. An exception would surface in another call.
-            return "none", 0.0
+            raise  # the client drops it, and asks again in ten seconds
 
     def _fetch(self) -> tuple[object, ...]:
         try:

@@ -63,7 +63,9 @@ def java_partition(key: bytes, partitions: int) -> int:
 
 def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Converter | None:
     """From an aggregate id to its record's key. None if the two are the same."""
-    column = None if settings.key_path else columns.get("aggregate_id")
+    if "aggregate_id" not in columns:
+        return None
+    column = None if settings.key_path else columns["aggregate_id"]
     if settings.key_format == "connect-schema" and column and column.has_default:
         raise ConfigError(
             f'outbox.key_format = "connect-schema" cannot match Debezium on column {column.name!r}: its default '
@@ -148,7 +150,7 @@ class Encoder:
         headers += [header for header in theirs.items() if header[0] not in _OURS]
         header_bytes = sum(len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers)
         _within("header block", header_bytes, limits.HEADER_BYTES)
-        if self._convert_key and key is not None:
+        if self._convert_key:
             key = self._convert_key(key)
         if self._convert_value and len(value or b"") <= limits.EVENT_BYTES:
             value = self._convert_value(value)
