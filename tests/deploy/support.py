@@ -12,6 +12,7 @@ from tests.support.runner import ROOT
 CHART = ROOT / "helm/outbox-relay"
 ALERTS = CHART / "files/alerts.yaml"
 DASHBOARD = CHART / "files/dashboard.json"
+RUNBOOK = ROOT / "docs/runbook.md"
 
 
 def run(*command, expect=0, **options):

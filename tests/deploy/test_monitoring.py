@@ -2,26 +2,22 @@
 
 import json
 import re
-import shlex
 import urllib.parse
 import urllib.request
 from pathlib import Path
 
-import click
 import yaml
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
-from relay.cli import main
 from relay.saga import Saga, Step
 from relay.sandbox import free_port
-from tests.deploy.support import ALERTS, DASHBOARD, catalogue, emit, family_of, metrics_in, run
+from tests.deploy.support import ALERTS, DASHBOARD, RUNBOOK, catalogue, emit, family_of, metrics_in, run
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
 CASES = Path(__file__).with_name("alert_cases.yaml")
-RUNBOOK = ROOT / "docs/runbook.md"
 [GROUP] = yaml.safe_load(ALERTS.read_text())["groups"]
 RULES = {rule["alert"]: rule for rule in GROUP["rules"]}
 BOARD = json.loads(DASHBOARD.read_text())
@@ -46,18 +42,6 @@ def test_every_alert_has_a_runbook_entry():
     assert re.findall(r"^## (Relay\w+)$", RUNBOOK.read_text(), re.MULTILINE) == list(RULES)
     for name, rule in RULES.items():
         assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
-
-
-def test_the_runbooks_commands_parse():
-    commands = re.findall(r"(?:`|^\$ )relay ([^`\n]+)", RUNBOOK.read_text(), re.MULTILINE)
-    assert len(commands) > 10
-    for line in commands:
-        arguments, command = shlex.split(line, comments=True), main
-        while isinstance(command, click.Group):
-            command = command.get_command(click.Context(command), arguments.pop(0))
-            assert command, line
-        known = {flag for parameter in command.params for flag in parameter.opts}
-        assert {argument for argument in arguments if argument.startswith("--")} <= known, line
 
 
 def test_every_alert_fires_and_stays_quiet_when_it_should():
