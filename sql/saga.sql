@@ -47,7 +47,7 @@ SELECT {emit}(%(aggregate_type)s::text, saga_id COLLATE "default", %(event_type)
 FROM {schema}.saga_instance WHERE saga_id = %(saga_id)s AND saga = %(saga)s;
 
 -- name: open_counts
-SELECT saga, count(*) FILTER (WHERE status <> 'stuck'), count(*) FILTER (WHERE status = 'stuck')
+SELECT saga, count(*) FILTER (WHERE status <> 'stuck'), count(*) FILTER (WHERE status = 'stuck'), sum(version)::bigint
 FROM {schema}.saga_instance WHERE finished_at IS NULL GROUP BY saga ORDER BY saga;
 
 -- name: list

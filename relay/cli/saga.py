@@ -138,4 +138,6 @@ def resolve(
 
 def _work(instance: Instance, state: State) -> str | None:
     step = current_step(instance.saga, state)
-    return step and f"{step.name} ({step.command if state.action == 'do' else step.compensation})"
+    if step is None:
+        return None
+    return f"{step.name} ({step.command if state.action == 'do' else step.compensation})"

@@ -50,7 +50,7 @@ class Orchestrator(PythonHandler):
                 f"Run `ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text`, "
                 "then `relay migrate`."
             )
-        functions = dict(conn.run(Queries("schema", schema=schema)["emit_functions"]))
+        functions: dict[str, str] = dict(conn.run(Queries("schema", schema=schema)["emit_functions"]))
         if outbox.name not in functions:
             raise ConfigError(f"Sagas need the outbox {outbox.name} set up. Run `relay migrate`.")
         emit = sql.Identifier(database.schema_name, functions[outbox.name])

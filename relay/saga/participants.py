@@ -67,13 +67,14 @@ def participant(
 
     def handle(event: Event, conn: psycopg.Connection[Any]) -> None:
         request = Request.read(event.payload)
-        if event.type not in commands:
+        work = commands.get(event.type or "")
+        if work is None:
             raise BadEvent(
                 f"this participant has no function for {event.type}. It has: {', '.join(commands)}"
             )
         with structlog.contextvars.bound_contextvars(saga=request.saga, saga_id=request.saga_id):
             try:
-                reply = answer(request, commands[event.type], conn)
+                reply = answer(request, work, conn)
             except KeyInUse:
                 raise Unavailable(f"another transaction is handling {request.key}") from None
             except Exception as error:

@@ -9,11 +9,13 @@ from relay.inbox.service import SinkService
 from relay.kafka import Cluster
 from relay.saga.machine import FINISHED
 from relay.saga.orchestrator import Orchestrator
+from relay.saga.store import OpenCount
 
 _POLL = 0.1
 _STEP_TIME = 1.0
 _GAUGE_INTERVAL = 2.0
 _LOCK_PATIENCE = 0.25
+_DRAIN_PATIENCE = 2.0
 
 
 class _CheckedLink:
@@ -62,7 +64,7 @@ class _Gauges(_CheckedLink):
 
     def step(self) -> float:
         started = time.monotonic()
-        counts = {name: rest for name, *rest in self._orchestrator.store.open_counts(self.connect())}
+        counts = {c.saga: (c.moving, c.stuck) for c in self._orchestrator.store.open_counts(self.connect())}
         self._names |= counts.keys()
         for name in self._names:
             moving, stuck = counts.get(name, (0, 0))
@@ -71,6 +73,7 @@ class _Gauges(_CheckedLink):
             # A counter that first appears at 1 shows no increase.
             for counter in (metrics.SAGA_RETRIES, metrics.SAGA_COMPENSATIONS):
                 counter.labels(name)
+            metrics.SAGA_STEP_TIME.observe(name, [])
             for outcome in FINISHED:
                 metrics.SAGAS_FINISHED.labels(name, outcome)
         return min(max(_GAUGE_INTERVAL, 50 * (time.monotonic() - started)), 30.0)
@@ -82,12 +85,17 @@ class SagaService(SinkService):
         super().__init__(settings, sink, cluster, orchestrator)
         self.loops += [_Timers(settings, sink, orchestrator, cluster), _Gauges(settings, sink, orchestrator)]
         self._sagas, self._sagas_link = orchestrator.store, _CheckedLink(settings, orchestrator)
+        self._still: tuple[list[OpenCount], float] = [], 0.0
 
     def leftovers(self) -> list[str] | None:
-        """A drain waits for no reply, timeout or backoff."""
+        """A drain waits for no timeout or backoff, and for a reply only while sagas keep moving."""
         notes = super().leftovers()
         conn = self._sagas_link.connect()
         if notes is None or self._sagas.any_due(conn):
             return None
         counts = self._sagas.open_counts(conn)
-        return notes + [f"saga {name}: {moving} waiting and {stuck} stuck" for name, moving, stuck in counts]
+        if counts != self._still[0]:
+            self._still = counts, time.monotonic()
+        if any(count.moving for count in counts) and time.monotonic() - self._still[1] < _DRAIN_PATIENCE:
+            return None
+        return notes + [f"saga {c.saga}: {c.moving} waiting and {c.stuck} stuck" for c in counts]

@@ -33,6 +33,7 @@ class OpenCount(NamedTuple):
     saga: str
     moving: int
     stuck: int
+    transitions: int
 
 
 class Store:
