@@ -1,6 +1,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import click
@@ -10,11 +11,13 @@ from relay.cli.common import DurationType, load_settings
 from relay.config import Settings
 from relay.daemon.supervisor import Supervisor
 from relay.database import connection_parameters
-from relay.errors import ConfigError, RelayError
+from relay.errors import ConfigError, RelayError, Unavailable
 from relay.inbox.service import SinkService
 from relay.kafka import Cluster
 from relay.loop import Service
 from relay.outbox.service import OutboxService
+from relay.saga.service import SagaService
+from relay.tools.retention import retention_services
 
 log = structlog.get_logger()
 
@@ -75,11 +78,16 @@ def _serve(
         if not settings.database.password_command:
             connection_parameters(settings.database)
         cluster = Cluster(settings)
-        _ = cluster.admin  # the client checks its properties
+        with suppress(Unavailable):  # a token source that is down is waited out
+            _ = cluster.admin  # the client checks its properties
         services: list[Service] = [OutboxService(settings, cluster)] if publishes else []
-        services += [SinkService(settings, name, cluster) for name in sinks]
+        for name in sinks:
+            services.append(
+                (SagaService if settings.sinks[name].sagas else SinkService)(settings, name, cluster)
+            )
         if not services:
             raise ConfigError("Nothing to run: outbox.enabled is false, and there is no [sinks.NAME].")
+        services += retention_services(settings, cluster, publishes=publishes, sinks=sinks)
         code = Supervisor(settings, cluster, services).run(drain=drain, timeout=timeout)
     except RelayError as error:
         code = error.exit_code

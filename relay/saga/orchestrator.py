@@ -12,10 +12,10 @@ from relay import metrics
 from relay.config import Settings
 from relay.database import Connection
 from relay.emitter import dump_json
-from relay.errors import BadEvent, ConfigError, describe, is_outage
+from relay.errors import BadEvent, ConfigError, describe
 from relay.event import Event
 from relay.inbox import formats
-from relay.inbox.handlers import PythonHandler
+from relay.inbox.handlers import PythonHandler, blames_event
 from relay.inbox.records import Received
 from relay.outbox.setup import map_outbox
 from relay.queries import Queries
@@ -91,7 +91,7 @@ class Orchestrator(PythonHandler):
         except psycopg.errors.LockNotAvailable:  # an open transaction has emitted for the same aggregate id
             self._apply(conn, read, Transition(replace(read.state, due_at=read.read_at + _LOCKED_PAUSE), []))
         except psycopg.Error as error:
-            if is_outage(error):
+            if not blames_event(error):
                 raise
             why = f"the outbox refused its event: {describe(error)}"
             self._apply(conn, read, machine.halt(read.saga, read.state, why))
