@@ -4,12 +4,15 @@ import json
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
+from unittest import mock
 
+from click.testing import CliRunner
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
+from relay.cli import main
 from tests.support.checker import Written, check
-from tests.support.runner import QUICK_SESSIONS
+from tests.support.runner import QUICK_SESSIONS, to_toml
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
@@ -84,8 +87,15 @@ class Scene:
         return self.relay.run("sink", self.name, "--drain", expect=expect, **options)
 
     def offsets(self, command, *arguments, expect=0):
-        options = self._options(None, None, None, None, {})
-        return self.relay.run("offsets", command, self.name, *arguments, expect=expect, **options)
+        """In this process, which saves a second each time."""
+        file = self.relay.workspace.write("offsets.toml", f"sinks = {to_toml({self.name: self.sink})}")
+        shared = ["--config", file, "--database-url", self.database.url, "--brokers", self.topics.brokers]
+        with mock.patch("relay.cli.common.configure_logging"):
+            result = CliRunner().invoke(
+                main, [*map(str, shared), "offsets", command, self.name, *arguments], catch_exceptions=False
+            )
+        assert result.exit_code == expect, result.output
+        return result
 
     def _options(self, database, properties, settings, env, own):
         sink = self.sink | own
@@ -138,8 +148,10 @@ class Scene:
         wait_until(lambda: self.count() >= before + events, what="more effects", interval=0.1)
 
     def wait_caught_up(self, timeout=90):
-        ends = self.topics.end_offsets(self.topic)
-        wait_until(lambda: self.stored() == ends, timeout, f"the offsets {ends}", interval=0.1)
+        def caught_up():
+            return self.stored() == self.topics.end_offsets(self.topic)
+
+        wait_until(caught_up, timeout, "the stored offsets to reach the ends", interval=0.1)
 
     def assert_once_in_order(self):
         __tracebackhide__ = True
