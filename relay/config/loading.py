@@ -6,6 +6,7 @@ import pkgutil
 import re
 import sys
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -20,6 +21,11 @@ from relay.errors import ConfigError, describe
 Key = tuple[str, ...]
 
 _PROPERTY = "RELAY_KAFKA_PROPERTY_"
+_RIVALS: list[list[Key]] = [
+    [("database", "url"), ("database", "url_file")],
+    [("database", "password_file"), ("database", "password_command")],
+    [("kafka", "properties"), ("kafka", "property_files")],
+]
 _PATTERN_HINTS = {
     "listen": 'write HOST:PORT, such as 127.0.0.1:9470, or "off"',
     "event_id": "write header.NAME or payload.PATH",
@@ -39,9 +45,11 @@ def load(
     values = _read_file(file) if file else {}
     if sink:
         _table(values, ("sinks", sink))
-    overrides = [*_from_environment(environment, list(_table(values, ("sinks",)))), *(flags or {}).items()]
-    for key, value in overrides:
-        if value is not None:
+    for layer in (dict(_from_environment(environment, list(_table(values, ("sinks",))))), flags or {}):
+        given = {key: value for key, value in layer.items() if value is not None}
+        for key in given:
+            _remove_rivals(values, key)
+        for key, value in given.items():
             _table(values, key[:-1])[key[-1]] = value
     try:
         settings = Settings.model_validate(values, context={"directory": file.parent if file else Path()})
@@ -78,13 +86,32 @@ def import_callable(name: str, setting: str, directory: Path) -> Callable[..., A
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text("utf-8-sig"))
+        text = file.read_text("utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"cannot read the settings file {file}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    """Never quotes the line, which may hold a secret."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    found = line[int(place[2]) - 1 :][:1] if place else ""
+    if not found.isascii():
+        return f" The character there is {unicodedata.name(found, 'not ASCII')}: type it again in a plain editor."
+    if line.startswith("```"):
+        return " Remove the lines of backticks."
+    if "\\" in line:
+        return " Put a value with backslashes in single quotes."
+    if re.match(r"\s*[\w.-]+\s*:", line):
+        return ' Write key = "value", not key: value.'
+    if re.match(r"""[^=]*=\s*(?!["'\[{])\S""", line):
+        return ' Text and durations go in quotes, as in "7d"; true and false are in lower case.'
+    return ""
 
 
 def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
@@ -97,8 +124,32 @@ def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
     return values
 
 
+def _remove_rivals(values: dict[str, Any], key: Key) -> None:
+    """A secret can be set in several ways, and the higher layer wins whichever it uses."""
+    for rivals in _RIVALS:
+        if key[:2] not in rivals:
+            continue
+        for rival in rivals:
+            *path, name = (*rival, *key[2:])
+            table = _table(values, tuple(path))
+            table.pop(name, None)
+            # TOML reads an unquoted sasl.password as a table in a table.
+            *outer, last = name.split(".")
+            for part in outer:
+                table = inner if isinstance(inner := table.get(part), dict) else {}
+            table.pop(last, None)
+
+
 def variable_of(key: Key) -> str:
     return re.sub(r"\W", "_", "_".join(("relay", *key))).upper()
+
+
+def known_variables(settings: Settings) -> list[str]:
+    sinks = (key for sink in settings.sinks for key in keys_of(SinkSettings, ("sinks", sink)))
+    return [
+        "RELAY_CONFIG",
+        *(variable_of(key) for key, is_table in (*keys_of(Settings), *sinks) if not is_table),
+    ]
 
 
 def keys_of(model: type[BaseModel], prefix: Key = ()) -> Iterator[tuple[Key, bool]]:
@@ -121,7 +172,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 def _from_environment(environment: Mapping[str, str], sinks: list[str]) -> Iterator[tuple[Key, object]]:
     named = {variable_of(("sinks", sink, "topics")) for sink in sinks}
     for variable, value in environment.items():
-        if variable not in named and (match := re.fullmatch(r"RELAY_SINKS_(\w+)_TOPICS", variable)):
+        if value and variable not in named and (match := re.fullmatch(r"RELAY_SINKS_(\w+)_TOPICS", variable)):
             sinks.append(match[1].lower().replace("_", "-"))
         elif variable.startswith(_PROPERTY) and value:
             name = variable.removeprefix(_PROPERTY).lower().replace("_", ".")
@@ -140,13 +191,15 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         problem = "unknown setting." + _suggestion(key)
     elif error["type"] == "string_pattern_mismatch":
-        problem = _PATTERN_HINTS[key[-1]]
+        problem = _PATTERN_HINTS.get(key[-1], problem)
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"this is a section. Write it as [{'.'.join(key)}], with keys below it."
     return f"{'.'.join(key)}: {problem}"
 
 
 def _suggestion(unknown: Key) -> str:
+    if unknown[0] == "kafka" and re.search(r"\.|^(sasl|ssl|security)", unknown[-1]):
+        return " The clients' own properties go under [kafka.properties]."
     sink = unknown[:2] if unknown[0] == "sinks" else ("sinks", "NAME")
     leaves = [key for key, _ in (*keys_of(Settings), *keys_of(SinkSettings, sink))]
     known = list(dict.fromkeys(key[:length] for key in leaves for length in range(1, len(key) + 1)))

@@ -6,8 +6,20 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|[smhdw])?")
+# A capital M is left out: it could mean minutes or months.
+_UNITS = {
+    name: seconds
+    for seconds, names in [
+        (0.001, "ms millisecond milliseconds"),
+        (1, "s S sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h H hr hrs hour hours"),
+        (86400, "d D day days"),
+        (604800, "w W week weeks"),
+    ]
+    for name in names.split()
+}
+_AMOUNT = r"(\d{1,12}(?:\.\d+)?)\s*([A-Za-z]+)\s*"
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 
 TOPIC_RULE = "a topic name has 1 to 249 ASCII letters, digits, '.', '_' or '-'"
@@ -18,11 +30,12 @@ def is_legal_topic(name: str) -> bool:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number of them or from a number with a unit."""
-    match = _DURATION.fullmatch(str(value).strip())
-    if not match:
+    """Seconds, from a number of them or from numbers with units, such as 1h30m or 7 days."""
+    text = re.sub(r"^[\d.]+$", r"\g<0>s", str(value).strip())
+    amounts = [(number, unit.lower() if unit[1:] else unit) for number, unit in re.findall(_AMOUNT, text)]
+    if not re.fullmatch(f"({_AMOUNT})+", text) or any(unit not in _UNITS for _, unit in amounts):
         raise ValueError("write a number and a unit (ms, s, m, h, d or w), such as 30s or 7d")
-    return float(match[1]) * _UNITS[match[2] or "s"]
+    return sum(float(number) * _UNITS[unit] for number, unit in amounts)
 
 
 def parse_retention(value: object) -> float:

@@ -33,8 +33,13 @@ _ZONE_FORM = 'Write a name, such as "UTC" or "Europe/Berlin".'
 _NO_TEXT = sql.SQL("NULL::text")
 
 
-def _part(name: str, /, **fragments: sql.Composable) -> sql.Composable:
+def _part(name: str, /, **fragments: sql.Composable) -> sql.Composed:
     return fragment("outbox_mapping", name, **fragments)
+
+
+def _stored_bytes(text: sql.Composable) -> sql.Composable:
+    """Without a conversion, which could raise on a byte that has no equivalent in UTF-8."""
+    return _part("bytes", value=text, encoding=sql.Literal("SQL_ASCII"))
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Mapping:
         self.pending = self.marker.is_pending("o")
         self.topic = self._topic()
         self.aggregate_id = self._key_text("o")
-        self.hold = _part("hold", topic=self._bytes(self.topic), key=self._key_bytes(), order=self.order)
+        self.hold = _part("hold", topic=_stored_bytes(self.topic), key=self._key_bytes(), order=self.order)
         self.fields = self._fields()
         self.weight = self._weight()
 
@@ -181,7 +186,7 @@ class Mapping:
 
     def _key_bytes(self) -> sql.Composable:
         column = self.columns.get("aggregate_id")
-        return self._sent(column) if column and column.type == "bytea" else self._bytes(self.aggregate_id)
+        return self._sent(column) if column and column.type == "bytea" else _stored_bytes(self.aggregate_id)
 
     def _lane(self, *alias: str) -> sql.Composable:
         column = self.columns.get("aggregate_id")

@@ -1,0 +1,73 @@
+"""What the checks found."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+# An error stops the work, a warning puts a guarantee at risk, and a note needs no attention.
+Level = Literal["error", "warning", "note"]
+
+
+class Fix(NamedTuple):
+    kind: Literal["sql", "toml", "shell"]
+    text: str
+
+
+MIGRATE = Fix("shell", "relay migrate")
+# For a fault that only its message can describe, such as a wrong password or a handler's typo.
+AGAIN = Fix("shell", "relay doctor  # after the change that the message names")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    check: str
+    problem: str
+    fix: Fix
+
+    def public(self) -> dict[str, str]:
+        return {
+            "level": self.level,
+            "check": self.check,
+            "problem": self.problem,
+            "fix": self.fix.text,
+            "fix_kind": self.fix.kind,
+        }
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+
+    def ran(self, *checks: str) -> None:
+        self.checked += [check for check in checks if check not in self.checked]
+
+    def add(self, level: Level, check: str, problem: str, fix: Fix) -> None:
+        self.ran(check)
+        if (finding := Finding(level, check, problem, fix)) not in self.findings:
+            self.findings.append(finding)
+
+    def has_error(self, *checks: str) -> bool:
+        return any(finding.level == "error" and finding.check in checks for finding in self.findings)
+
+    @property
+    def needs_attention(self) -> bool:
+        return any(finding.level != "note" for finding in self.findings)
+
+
+def setting(section: tuple[str, ...], values: Mapping[str, object]) -> Fix:
+    lines = [f"{_key(key)} = {_value(value)}" for key, value in values.items()]
+    return Fix("toml", "\n".join([f"[{'.'.join(map(_key, section))}]", *lines]))
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str) and '"' in value and "'" not in value and value.isprintable():
+        return f"'{value}'"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)

@@ -1,0 +1,86 @@
+-- name: server
+SELECT pg_backend_pid(), current_user, current_setting('server_version_num')::int / 10000,
+       ARRAY(SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off');
+
+-- name: role_exists
+SELECT true FROM pg_roles WHERE rolname = %(role)s;
+
+-- name: has_schema_right
+-- Like the next one, gives no row for what does not exist.
+SELECT has_schema_privilege(%(role)s, oid, 'USAGE') FROM pg_namespace WHERE nspname = %(schema)s;
+
+-- name: has_right
+SELECT CASE WHEN relkind = 'S' AND %(privilege)s = 'SELECT' THEN has_sequence_privilege(%(role)s, c.oid, 'SELECT, USAGE')
+            WHEN relkind = 'S' THEN has_sequence_privilege(%(role)s, c.oid, %(privilege)s)
+            WHEN %(column)s::text IS NULL THEN has_table_privilege(%(role)s, c.oid, %(privilege)s)
+            ELSE has_column_privilege(%(role)s, c.oid, %(column)s::text, %(privilege)s) END
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE nspname = %(schema)s AND relname = %(name)s;
+
+-- name: default_sequences
+-- Those of identity columns need no right, and are not among them.
+SELECT nspname, relname
+FROM pg_attrdef d
+JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid AND refclassid = 'pg_class'::regclass
+JOIN pg_class c ON c.oid = refobjid AND relkind = 'S' JOIN pg_namespace n ON n.oid = relnamespace
+WHERE adrelid = %(oid)s;
+
+-- name: grant
+GRANT {privileges} ON {kind}{object} TO {role};
+
+-- name: name_of
+SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = %(oid)s;
+
+-- name: likely_outboxes
+SELECT format('%%I.%%I', nspname, relname) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'p') AND NOT relispartition AND relname ILIKE '%%outbox%%'
+  AND NOT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'outbox_holds'
+                                         AND c.relname IN ('outboxes', 'outbox_holds'))
+ORDER BY length(relname), 1;
+
+-- name: table_traits
+SELECT relpersistence = 'u', row_security_active(oid),
+       ARRAY(SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class i ON i.oid = indexrelid
+             WHERE indrelid = c.oid AND i.relname ~ '^relay_lanes_[0-9a-f]+$' AND i.relname <> %(index)s)
+FROM pg_class c WHERE oid = %(oid)s;
+
+-- name: sequence_traits
+SELECT seqcycle, seqmax, CASE WHEN has_sequence_privilege(seqrelid, 'SELECT, USAGE') THEN pg_sequence_last_value(seqrelid) END
+FROM pg_sequence WHERE seqrelid = %(oid)s;
+
+-- name: default_of
+SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+WHERE adrelid = %(oid)s AND attname = %(column)s;
+
+-- name: labels
+SELECT enumlabel::text FROM pg_enum JOIN pg_attribute ON atttypid = enumtypid
+WHERE attrelid = %(oid)s AND attname = %(column)s ORDER BY enumsortorder;
+
+-- name: values_in_use
+SELECT DISTINCT value FROM (SELECT {column}::text AS value FROM {table} LIMIT 10000) sample
+WHERE value IS NOT NULL ORDER BY 1 LIMIT 50;
+
+-- name: last_pages
+SELECT format('(%%s,0)', greatest(pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int - 20, 0));
+
+-- name: recent_topics
+SELECT topic, coalesce(max(size), 0)
+FROM (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o WHERE ctid >= %(start)s::tid LIMIT 2000) sample
+GROUP BY topic;
+
+-- name: pending_topics
+SELECT topic, coalesce(max(size), 0)
+FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o
+                    WHERE {lane} = l.lane AND {pending} ORDER BY {order} LIMIT 100) sample
+GROUP BY topic;
+
+-- name: pins
+SELECT topic, topic_id, partitions, date_part('epoch', pinned_at) FROM {schema}.pins;
+
+-- name: pin
+INSERT INTO {schema}.pins (topic, topic_id, partitions) VALUES ({topic}, {topic_id}, {partitions})
+ON CONFLICT (topic) DO UPDATE SET (topic_id, partitions, pinned_at) = (excluded.topic_id, excluded.partitions, now());
+
+-- name: add_marker
+ALTER TABLE {table} ADD COLUMN published_at timestamptz;
