@@ -18,6 +18,11 @@ AND ((SELECT NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbo
 -- name: ready
 {unheld} AND {order} > coalesce({floors}[l.lane + 1], {bottom});
 
+-- name: is_wanted
+-- A ctid alone may by now be another row's, or another partition's. The subtraction hides the order from the
+-- lane index, which a planner that believes the table empty would scan whole for every row.
+o.ctid = wanted.ctid AND {order} - 0 = wanted.id;
+
 -- name: relaxed_commit
 -- A mark that a crash loses only repeats its event.
 SET LOCAL synchronous_commit = off;
@@ -45,6 +50,9 @@ CROSS JOIN LATERAL (
     FROM {table} o WHERE {ready} ORDER BY {order} LIMIT %(limit)s
 ) o;
 
+-- name: oldest
+SELECT {order}, o.ctid::text FROM (SELECT %(lane)s::int) AS l(lane), {table} o WHERE {ready} ORDER BY 1 LIMIT 1;
+
 -- name: read_heavy
 -- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
 WITH RECURSIVE taken AS (
@@ -58,7 +66,8 @@ WITH RECURSIVE taken AS (
     LEFT JOIN LATERAL (
         SELECT {order}, o.ctid::text, o.xmax <> '0', {fields}
         FROM {table} o
-        WHERE o.ctid = (%(ctids)s::tid[])[place + 1] AND {order} = (%(ids)s::bigint[])[place + 1] AND {pending}
+        WHERE o.ctid = (%(ctids)s::tid[])[place + 1]
+          AND CASE WHEN {pending} THEN {order} END = (%(ids)s::bigint[])[place + 1]
         LIMIT 1
     ) next ON true
     WHERE total < %(budget)s AND place < cardinality(%(ids)s::bigint[])
@@ -67,15 +76,14 @@ SELECT id, ctid, contended, {field_names} FROM taken WHERE place > 0 ORDER BY pl
 
 -- name: unlocked
 SELECT o.ctid::text, {order} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-JOIN {table} o ON o.ctid = wanted.ctid AND {order} = wanted.id
+JOIN {table} o ON {is_wanted}
 FOR {lock_strength} OF o SKIP LOCKED;
 
 -- name: mark
--- A ctid alone may by now be another row's, or another partition's. Returns the rows that it settled, and
--- those that a trigger kept pending.
+-- Returns the rows that it settled, and those that a trigger kept pending.
 WITH marked AS (
     UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-    WHERE o.ctid = wanted.ctid AND {order} = wanted.id
+    WHERE {is_wanted}
     RETURNING {pending} AS pending
 )
 SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending) FROM marked;
@@ -83,24 +91,24 @@ SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pendi
 -- name: delete
 WITH deleted AS (
     DELETE FROM {table} o USING unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-    WHERE o.ctid = wanted.ctid AND {order} = wanted.id
+    WHERE {is_wanted}
     RETURNING true
 )
 SELECT count(*), 0 FROM deleted;
 
 -- name: untouched
 SELECT count(*) FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-JOIN {table} o ON o.ctid = wanted.ctid AND {order} = wanted.id;
+JOIN {table} o ON {is_wanted};
 
 -- name: hold
 INSERT INTO {schema}.outbox_holds AS h
     (outbox, hold, lane, head, state, topic, partition, aggregate_id, event_id, error, attempts, retry_at)
-SELECT {outbox}, {hold}, {lane}, {order}, stop.state, left({topic}, 300), stop.partition,
-       left({aggregate_id}, 1024), left({event_id}, 1024), stop.error, stop.attempts,
-       clock_timestamp() + stop.delay * interval '1 second'
+SELECT {outbox}, {hold}, {lane}, {order}, wanted.state, left({topic}, 300), wanted.partition,
+       left({aggregate_id}, 1024), left({event_id}, 1024), wanted.error, wanted.attempts,
+       clock_timestamp() + wanted.delay * interval '1 second'
 FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[], %(states)s::text[], %(partitions)s::int[], %(errors)s::text[],
-            %(attempts)s::int[], %(delays)s::float8[]) AS stop(ctid, id, state, partition, error, attempts, delay)
-JOIN {table} o ON o.ctid = stop.ctid AND {order} = stop.id
+            %(attempts)s::int[], %(delays)s::float8[]) AS wanted(ctid, id, state, partition, error, attempts, delay)
+JOIN {table} o ON {is_wanted}
 ON CONFLICT (outbox, hold) DO UPDATE
 SET (head, state, partition, error, attempts, retry_at) =
     (excluded.head, excluded.state, excluded.partition, excluded.error, excluded.attempts, excluded.retry_at);

@@ -20,11 +20,6 @@ SET LOCAL max_parallel_workers_per_gather = 0;
 -- name: ping
 SELECT NOT pg_is_in_recovery();
 
--- name: table
-SELECT c.oid, n.nspname, c.relname, c.relkind = 'p'
-FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE c.oid = to_regclass(%(table)s) AND c.relkind IN ('r', 'p');
-
 -- name: columns
 -- Domains are followed down to the type that they are built on.
 WITH RECURSIVE typed AS (
@@ -48,9 +43,6 @@ SELECT ARRAY(SELECT attname::text FROM pg_attribute
              WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1]))
 FROM pg_index
 WHERE indrelid = %(oid)s AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL;
-
--- name: index_is_valid
-SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass(%(index)s);
 
 -- name: parse_name
 SELECT parse_ident(%(name)s), current_schema();

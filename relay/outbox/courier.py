@@ -88,9 +88,9 @@ class Courier(OutboxLink):
         delivery.stops += refused
         for topic, partition in list(queues):
             leaderless = partition in self._routes.topics[topic].leaderless
-            why = f"partition {partition} of {topic} has no leader" if leaderless else None
-            if why := why or (None if probing else self._routes.why_closed(topic, partition)):
-                stop = Stop("waiting", why, partition)
+            closed = None if probing else self._routes.why_closed(topic, partition)
+            if reason := f"partition {partition} of {topic} has no leader" if leaderless else closed:
+                stop = Stop("waiting", reason, partition)
                 delivery.stops += [(record[4], stop) for record in queues.pop((topic, partition))]
         timeout = timeout or self._settings.outbox.produce_timeout
         send_in_rounds(queues, self._producer.send, self._limits, timeout, delivery)

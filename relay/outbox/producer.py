@@ -47,7 +47,12 @@ class RoundProducer:
     @property
     def client(self) -> Producer:
         if self._client is None:
-            self._client = build_client(Producer, self._settings, _REQUIRED, _DEFAULTS)
+            # Each new client would print a lasting fatal error again, raw. In a queue that nobody reads, it
+            # goes with the client.
+            quiet = {"debug", "log_level"}.isdisjoint(self._settings.kafka.properties)
+            self._client = build_client(
+                Producer, self._settings, _REQUIRED, {**_DEFAULTS, "log.queue": quiet}
+            )
         return self._client
 
     def close(self) -> None:
@@ -85,10 +90,9 @@ class RoundProducer:
                 self._enqueue(partition, records, partial(_report, reports[partition]))
         except (KafkaException, BufferError) as error:
             # Part of a batch may be queued. None of this round is flushed.
+            refusal = self._fatal_error() or _cause(error)
             self.close()
-            return {partition: error.args[0] if isinstance(error, KafkaException) else UNCONFIRMED} | {
-                other: UNSENT for other in batches if other != partition
-            }
+            return dict.fromkeys(batches, UNSENT) | {partition: refusal}
         if failure := self._flush(timeout):
             self.close()
         verdicts = {p: _verdict(reports[p], len(batches[p]), failure or UNCONFIRMED) for p in batches}
@@ -117,9 +121,22 @@ class RoundProducer:
                 if time.monotonic() >= deadline:
                     return TIMED_OUT
         except (KafkaException, SystemError) as error:
-            cause = error.__cause__ if isinstance(error, SystemError) else error
-            return cause.args[0] if isinstance(cause, KafkaException) else UNCONFIRMED
+            return _cause(error)
         return None
+
+    def _fatal_error(self) -> KafkaError | None:
+        """`produce` says only that there was one."""
+        try:
+            self.client.poll(0)
+        except (KafkaException, SystemError) as error:
+            return _cause(error)
+        return None
+
+
+def _cause(error: Exception) -> KafkaError:
+    cause = error.__cause__ if isinstance(error, SystemError) else error
+    found = cause.args[0] if isinstance(cause, KafkaException) else None
+    return found if isinstance(found, KafkaError) else UNCONFIRMED
 
 
 def _report(reports: list[KafkaError | int | None], error: KafkaError | None, message: Message) -> None:

@@ -9,7 +9,8 @@ from relay.database import Connection
 from relay.outbox.courier import Courier, NewTopics
 from relay.outbox.mapping import LANES
 from relay.outbox.routes import Routes
-from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES
+from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES, Unreadable
+from relay.outbox.wire import Row, Stop
 
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1
@@ -50,23 +51,31 @@ class Publisher:
         if self._in_doubt:
             self._routes.cluster.ping()  # no transaction is opened while Kafka is unreachable
             self._in_doubt = False
-        for _ in range(_LESSONS):
+        lessons = 0
+        while True:
             try:
-                return self._publish_batch(conn)
+                return self._publish_batch(conn, last_try=lessons == _LESSONS)
             except NewTopics as new:
                 self._courier.learn(new.topics)
-        return self._publish_batch(conn, last_try=True)
+                lessons += 1
+            except Unreadable:
+                self._rows = max(self._rows // 4, 1)  # until the row is left out, or is read alone
 
-    def _publish_batch(self, conn: Connection, last_try: bool = False) -> float:
+    def _publish_batch(self, conn: Connection, last_try: bool) -> float:
         courier = self._courier
+        unreadable: list[tuple[Row, Stop]]
         with conn.atomic(courier.outbox.begin_and_claim[self._lanes]) as claimed:
             lanes = [lane for (lane,) in claimed][: self._rows]
             if not lanes:
                 self._pace.last_empty_poll = time.monotonic()
                 return self._pace.until_next_poll()
             limit = self._rows // len(lanes)
-            rows = courier.outbox.read(conn, lanes, limit)
+            if self._rows > 1:
+                rows, unreadable = courier.outbox.read(conn, lanes, limit), []
+            else:
+                rows, unreadable = courier.outbox.read_oldest(conn, lanes[0])
             delivery = courier.deliver(conn, rows, last_try=last_try)
+            delivery.stops += unreadable
             courier.settle(conn, delivery)
         self._pace.last_work = time.monotonic()
         self._in_doubt = bool(delivery.unavailable)

@@ -22,6 +22,8 @@ log = structlog.get_logger()
 _IDLE = 0.5
 _STEP_TIME = 5.0
 _SHORT_PROBE = 1.0
+# Longer than an idle poll: probes that time out one after another must not keep a lane to themselves.
+_LANE_REST = 0.2
 _QUIET_PROBES = 3
 _RELEASED_AT_ONCE = 50_000
 
@@ -113,8 +115,9 @@ class Retrier:
                 )
                 heads = conn.run(outbox.queries["heads"], holds=holds).fetchall()
                 present = {(order, ctid.encode()): (h, tries) for h, tries, order, ctid in heads if ctid}
-                rows = outbox.read_whole(conn, sorted(present), self._settings.outbox.batch_bytes)
+                rows, unreadable = outbox.read_heads(conn, sorted(present))
                 delivery = courier.deliver(conn, rows, timeout=timeout, probing=hold is not None)
+                delivery.stops += unreadable
                 courier.settle(conn, delivery, {order: tries for (order, _), (_, tries) in present.items()})
                 gone = [h for h, _, _, ctid in heads if not ctid]
                 outbox.release(conn, gone + [present[row[:2]][0] for row in delivery.acknowledged])
@@ -124,9 +127,12 @@ class Retrier:
         except psycopg.errors.LockNotAvailable:
             return None
         courier.report(delivery)
+        if delivery.unavailable:
+            self._stopping.wait(_LANE_REST)
         if hold is None and delivery.acknowledged:
             log.info("released", outbox=outbox.name, holds=len(delivery.acknowledged))
-        return delivery if len(delivery.acknowledged) + len(delivery.stops) == len(rows) else None
+        answered = len(delivery.acknowledged) + len(delivery.stops)
+        return delivery if answered == len(rows) + len(unreadable) else None
 
     def _fix_for(self, topic: str) -> str | None:
         if not self._routes.topics[topic].missing:

@@ -30,6 +30,10 @@ _BACKLOG_SAMPLE = 500
 _LOCKED_RETRY = 0.5
 
 
+class Unreadable(Exception):
+    """The server cannot render some row of a read, such as one with text that has no form in UTF-8."""
+
+
 class Outbox:
     def __init__(self, conn: Connection, settings: Settings, mapping: Mapping) -> None:
         self.mapping, self.name, self._settings = mapping, mapping.name, settings
@@ -66,7 +70,8 @@ class Outbox:
         if unordered:
             column = mapping.columns["id"].name
             raise ConfigError(
-                f"Unpublished rows have no {column}. Number them:\n\n{mapping.numbering(column)}\n"
+                f"Unpublished rows have no {column}. If they were sent before, run `relay baseline`. "
+                f"Otherwise number them:\n\n{mapping.numbering(column)}\n"
             )
         return outbox
 
@@ -102,6 +107,27 @@ class Outbox:
         found = _fetch(conn, self.queries["read_heavy"], **_addresses(rows), budget=max(budget, 1))
         changed = next((place for place, row in enumerate(found) if row[0] is None), len(found))
         return found[:changed]
+
+    def read_heads(self, conn: Connection, heads: list[Any]) -> tuple[list[Row], list[tuple[Row, Stop]]]:
+        """Like `read_whole`, for rows that are each the first of their aggregate. Blames the unreadable."""
+        try:
+            with conn.transaction():
+                return self.read_whole(conn, heads, self._settings.outbox.batch_bytes), []
+        except Unreadable as error:
+            if len(heads) == 1:
+                blank: Any = (*heads[0], False, b"", *[None] * 9)
+                return [], [(blank, Stop("parked", f"the row cannot be read: {error}. Mend it in SQL"))]
+        rows: list[Row] = []
+        stops: list[tuple[Row, Stop]] = []
+        for head in heads:
+            if sum(len(row[10] or b"") for row in rows) < self._settings.outbox.batch_bytes:
+                found, blamed = self.read_heads(conn, [head])
+                rows, stops = rows + found, stops + blamed
+        return rows, stops
+
+    def read_oldest(self, conn: Connection, lane: int) -> tuple[list[Row], list[tuple[Row, Stop]]]:
+        oldest = conn.run(self.queries["oldest"], lane=lane)
+        return self.read_heads(conn, [(order, ctid.encode()) for order, ctid in oldest])
 
     def locked(self, conn: Connection, rows: list[Row]) -> list[Row]:
         """The rows that could be produced but not marked, because another transaction has them."""
@@ -200,6 +226,7 @@ class Outbox:
         parts["floors"] = (
             fragment("outbox", "stored_floors", **parts) if self.has_floor else compose("(NULL::bigint[])")
         )
+        parts["is_wanted"] = fragment("outbox", "is_wanted", **parts)
         parts["unheld"] = fragment("outbox", "unheld", **parts)
         parts["ready"] = fragment("outbox", "ready", **parts)
         return parts
@@ -247,7 +274,10 @@ def _fetch(conn: Connection, query: bytes, **parameters: object) -> list[Row]:
     as_bytes = cursor.adapters.get_loader(BYTEA_OID, Format.BINARY)
     assert as_bytes
     cursor.adapters.register_loader(TEXT_OID, as_bytes)
-    rows: list[Any] = cursor.execute(query, parameters).fetchall()
+    try:
+        rows: list[Any] = cursor.execute(query, parameters).fetchall()
+    except (psycopg.DataError, psycopg.errors.ProgramLimitExceeded) as error:
+        raise Unreadable(describe(error)) from None
     return rows
 
 

@@ -168,11 +168,11 @@ class Repartition:
         unready: dict[str, str] = {}
 
         def look_at(groups: list[str]) -> list[str]:
+            unready.clear()
             readers: list[Reader] = []
             for group in groups:
                 self._renew()
                 readers += [reader for _, reader in read_group(self._cluster, group, [self._topic])]
-            unready.clear()
             for reader in readers:
                 if lag := behind(reader):
                     stopped = "" if reader.members else " (it has no members)"

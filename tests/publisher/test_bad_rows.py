@@ -1,5 +1,6 @@
 """A row or a topic that Kafka will not take holds back only its own aggregate."""
 
+import psycopg
 import pytest
 
 from relay import limits
@@ -181,3 +182,33 @@ def test_a_parked_row_without_an_order_value_does_not_stop_a_reconnection(
     insert(database, "B", "b1")
     rig.publish()
     assert (pending(database), holds(database)) == (["unordered"], {"unordered": "parked"})
+
+
+def test_a_row_that_the_server_cannot_send_is_parked(
+    relay, new_rig, empty_database, postgres_url, topics, topic
+):
+    database = empty_database
+    with psycopg.connect(postgres_url, autocommit=True) as conn:
+        conn.execute(f"DROP DATABASE {database.name}")
+        conn.execute(
+            f"CREATE DATABASE {database.name} OWNER {database.name} ENCODING WIN1252 LOCALE 'C' TEMPLATE template0"
+        )
+    relay.run("migrate", database=database)
+    insert_many(database, 300, aggregates=40)
+    for name in ("a1", "a2", "a3", "b1", "c1"):
+        insert(database, name[0].upper(), name)
+    insert_many(database, 300, aggregates=40)
+    # This encoding stores the byte, and gives it no character.
+    database.execute(
+        r"UPDATE outbox SET payload = to_jsonb(convert_from('\x81', 'WIN1252')) WHERE event_id IN ('a2', 'b1')"
+    )
+    rig = new_rig(database, topic=topic)
+    rig.publish()
+    assert (pending(database), holds(database)) == (["a2", "a3", "b1"], {"a2": "parked", "b1": "parked"})
+
+    database.execute(f"UPDATE outbox SET payload = '1' WHERE event_id = 'a2'; {RETRY}")
+    rig.run_until(lambda: pending(database) == ["b1"])
+    assert database.value("SELECT attempts FROM relay.outbox_holds") == 2
+    records = topics.read(topic)
+    assert (len(records), ids(records, "A")) == (604, ["a1", "a2", "a3"])
+    assert_in_outbox_order(records)

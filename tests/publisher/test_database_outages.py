@@ -137,7 +137,7 @@ def test_a_frozen_publisher_loses_its_lanes_and_reorders_nothing_when_it_wakes(
     }
     watch = database.connect(autocommit=True)
     holds_a_lane = """SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
-                      AND state = 'idle in transaction' AND backend_xid IS NOT NULL AND query NOT LIKE '%marked%'"""
+                      AND state = 'idle in transaction' AND backend_xid IS NOT NULL"""
 
     def frozen_in_a_batch():
         if not pending(database):

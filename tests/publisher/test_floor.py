@@ -8,8 +8,9 @@ from relay.database import connect
 from relay.outbox import floor
 from relay.outbox.floor import Floors
 from relay.outbox.table import BOTTOM, Outbox
-from relay.sandbox.postgres import find_binaries
+from relay.sandbox.postgres import Postgres, find_binaries
 from tests.publisher.rig import ids, insert, insert_many, pending
+from tests.support.databases import Database
 from tests.support.topics import unique_name
 
 
@@ -70,6 +71,21 @@ def test_it_stays_below_an_id_drawn_in_a_savepoint_that_was_rolled_back(keeper, 
     [(drawn,)] = late.execute("SELECT nextval('outbox_id_seq')")
     late.execute("ROLLBACK TO drawing")
     assert max(keeper.pass_events()) < drawn
+
+
+def test_it_stays_below_a_prepared_transactions_id(relay, new_rig, new_keeper, topic):
+    with Postgres({"max_prepared_transactions": 1, "fsync": "off"}) as postgres:
+        database = Database(postgres.superuser_url)
+        relay.run("migrate", database=database)
+        keeper, late = new_keeper(new_rig(database, topic=topic)), database.connect(autocommit=True)
+        late.execute("BEGIN")
+        insert(late, "A", "late")
+        keeper.pass_events()
+        late.execute("PREPARE TRANSACTION 'late'")
+        assert keeper.raise_floors() == [BOTTOM]
+        late.execute("COMMIT PREPARED 'late'")
+        keeper.rig.publish()
+        assert set(keeper.raise_floors()) == {301}
 
 
 def test_it_rises_although_some_writer_is_always_open(keeper, database):

@@ -98,9 +98,8 @@ def denied(cluster, kind, name, *operations):
     try:
         yield
     finally:
-        for deleted in cluster.admin.delete_acls(
-            [binding(AclBindingFilter, AclOperation.ANY, AclPermissionType.ANY)]
-        ).values():
+        every_rule = binding(AclBindingFilter, AclOperation.ANY, AclPermissionType.ANY)
+        for deleted in cluster.admin.delete_acls([every_rule]).values():
             deleted.result(60)
 
 
@@ -173,9 +172,9 @@ def test_a_forbidden_topic_waits_and_others_flow(new_rig, kafka, cluster, databa
 
 def may_write(kafka, topic):
     errors, producer = [], Producer({"bootstrap.servers": kafka.listener("INTERNAL"), "log_level": 0})
-    producer.produce(topic, b"probe", on_delivery=lambda error, _: errors.append(error))
+    producer.produce(topic, b"probe", on_delivery=lambda error, _: errors.append(error is not None))
     producer.flush(60)
-    return errors == [None]
+    return errors == [False]
 
 
 def test_a_small_limit_is_learned_without_the_right_to_read_it(new_rig, kafka, cluster, database):
@@ -201,6 +200,7 @@ def test_a_fatal_producer_error_is_an_outage(relay, kafka, cluster, database):
         wait_for_failures(publisher, 4)
         [line] = publisher.logs("outage", loop="publisher-1", level="error")
         assert "authorization" in line["error"].lower()
+        assert "|FATAL|" not in publisher.stderr
         assert (len(pending(database)), holds(database)) == (100, {})
     publisher.wait_for(lambda: not pending(database))
     records = [record for record in cluster.read(topic) if record.key]
@@ -212,7 +212,7 @@ def test_partitions_without_a_leader_or_enough_replicas_leave_the_others_flowing
     relay, kafka, cluster, database
 ):
     leaderless = create_on(cluster, [[1], [2], [1]])
-    short = create_on(cluster, [[1], [1, 2], [1]], **{"min.insync.replicas": "2"})
+    short = create_on(cluster, [[1, 2]], **{"min.insync.replicas": "2"})
     publisher = start(relay, database, leaderless)
 
     def write():
@@ -221,20 +221,21 @@ def test_partitions_without_a_leader_or_enough_replicas_leave_the_others_flowing
 
     write()
     publisher.wait_for(lambda: not pending(database))
-    healthy = {topic: cluster.end_offsets(topic) for topic in (leaderless, short)}
-    share = sum(ends[1] for ends in healthy.values())
+    share = cluster.end_offsets(leaderless)[1] + 300
     kafka.brokers[1].stop()
     try:
         for rounds in (1, 2):
             write()
             publisher.wait_for(lambda: len(pending(database)) == rounds * share)  # noqa: B023
         stopped = "SELECT DISTINCT topic, partition, state FROM relay.outbox_holds"
-        publisher.wait_for(lambda: set(database.execute(stopped)) == {(t, 1, "waiting") for t in healthy})
+        publisher.wait_for(
+            lambda: set(database.execute(stopped)) == {(leaderless, 1, "waiting"), (short, 0, "waiting")}
+        )
         publisher.wait_for_log("waiting", topic=leaderless, partition=1)
     finally:
         kafka.brokers[1].start()
     publisher.wait_for(lambda: not pending(database))
-    for topic in healthy:
+    for topic in (leaderless, short):
         records = cluster.read(topic)
         assert len(ids(records)) == 900
         assert_in_outbox_order(records)

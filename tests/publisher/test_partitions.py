@@ -26,7 +26,7 @@ PAUSED = "SELECT coalesce(paused_until > now(), false) FROM relay.pins"
 class LaggingConsumer(threading.Thread):
     """An ordinary group member that is stuck on the first twelve partitions until `catch_up` is set."""
 
-    def __init__(self, brokers, topic):
+    def __init__(self, brokers, topic, protocol="classic"):
         super().__init__(daemon=True)
         self.group, self.arrived, self.assigned = unique_name(), [], 0
         self.catch_up, self._stopping = threading.Event(), threading.Event()
@@ -37,8 +37,9 @@ class LaggingConsumer(threading.Thread):
                 "auto.offset.reset": "earliest",
                 "enable.auto.commit": False,
                 "topic.metadata.refresh.interval.ms": 500,
-                "heartbeat.interval.ms": 300,
+                "group.protocol": protocol,
             }
+            | ({"heartbeat.interval.ms": 300} if protocol == "classic" else {})
         )
         self._consumer.subscribe([topic])
 
@@ -189,6 +190,28 @@ def test_a_pause_is_renewed_and_ends_by_itself_when_its_command_hangs(relay, rig
 def move(rig, topic, to, timeout=60, note=lambda text: None):
     with connect(rig.settings.database) as conn:
         Repartition(conn, rig.settings, rig.routes.cluster, topic, to, ()).run(timeout, note)
+
+
+def test_it_waits_for_a_group_of_the_consumer_protocol_and_for_one_to_be_deleted(
+    rig, database, topics, topic, brokers
+):
+    insert_many(database, 30)
+    rig.publish()
+    abandoned, notes = unique_name(), []
+    commit(topics, abandoned, topic, {0: 0})
+    with LaggingConsumer(brokers, topic, "consumer") as consumer:
+
+        def relent(text):
+            notes.append(text)
+            if abandoned in text and not consumer.catch_up.is_set():
+                topics.admin.delete_consumer_groups([abandoned])[abandoned].result(60)
+                consumer.catch_up.set()
+
+        wait_until(lambda: consumer.assigned)
+        move(rig, topic, 6, note=relent)
+        assert len(consumer.arrived) >= 30
+    assert any(f"group {consumer.group} to read 30 more" in text for text in notes)
+    assert database.value("SELECT detail->'groups' FROM relay.audit") == [consumer.group]
 
 
 def test_end_offsets_are_read_after_a_batch_of_any_outbox(rig, database, topics, topic, monkeypatch):

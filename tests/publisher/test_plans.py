@@ -71,8 +71,11 @@ class Table:
 
 
 @contextlib.contextmanager
-def open_table(database):
-    settings = Settings.model_validate({"database": {"url": database.url, "timeout": 120}})
+def open_table(database, **outbox):
+    retry = {"backoff": "1d", "max_backoff": "1d"}
+    settings = Settings.model_validate(
+        {"database": {"url": database.url, "timeout": 120}, "retry": retry, "outbox": outbox}
+    )
     with connect(settings.database) as conn:
         yield Table(database, conn, settings)
 
@@ -102,7 +105,6 @@ def table(request, postgres_url, migrated_template):
         with table.conn.atomic(table.outbox.begin):
             rows = table.outbox.read(table.conn, list(range(LANES)), HOLDS)
             table.outbox.hold(table.conn, [(row, stops[row[0] % 3]) for row in rows], {})
-        database.execute("UPDATE relay.outbox_holds SET retry_at = now() + '1 day' WHERE state = 'parked'")
         insert_many(database, HELD, aggregates=HOLDS, prefix="held-")
         table.raise_floors()
         insert_many(database, BACKLOG)
@@ -116,6 +118,7 @@ def test_a_claim_reads_one_row_of_each_lane(table):
 
 def test_a_read_stops_at_its_limit(table):
     table.assert_reads("read", BATCH + 2, lanes=integers(range(4)), limit=BATCH // 4)
+    table.assert_reads("oldest", 3, lane=3)
 
 
 @pytest.mark.parametrize("size", [1, BATCH, 4000])
@@ -161,3 +164,25 @@ def test_a_floor_spares_a_poll_the_dead_rows_that_a_snapshot_keeps(database):
         assert table.explain(table.claim(LANES))["Shared Hit Blocks"] > HISTORY / 10
         table.raise_floors()
         assert table.explain(table.claim(LANES))["Shared Hit Blocks"] < 5 * LANES
+
+
+def test_a_table_that_is_emptied_as_it_is_published(relay, empty_database):
+    database, outbox = empty_database, {"after_publish": "delete"}
+    database.execute(
+        """CREATE TABLE outbox (
+             id bigserial PRIMARY KEY, aggregate_type text, aggregate_id text, event_type text, payload jsonb,
+             event_id uuid DEFAULT gen_random_uuid(), topic text) WITH (autovacuum_enabled = off)"""
+    )
+    relay.run("migrate", database=database, settings={"outbox": outbox})
+    # The last row keeps the pages from being cut off, so the planner takes the table to be nearly empty.
+    insert_many(database, BACKLOG)
+    database.execute("DELETE FROM outbox WHERE id < %s", [BACKLOG])
+    database.execute("VACUUM ANALYZE outbox")
+    insert_many(database, BACKLOG)
+    with open_table(database, **outbox) as table:
+        table.assert_reads(table.claim(LANES), LANES)
+        table.assert_reads("read", BATCH, lanes=integers(range(4)), limit=BATCH // 4)
+        for size in (1, BATCH, 4000):
+            addresses = _addresses(table.read(size // LANES + 1)[-size:])
+            for name in ("delete", "unlocked", "read_heavy"):
+                table.assert_reads(name, size, **addresses, budget=10**9)

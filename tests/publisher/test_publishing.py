@@ -5,6 +5,7 @@ import random
 import subprocess
 import time
 from pathlib import Path
+from threading import Event
 
 import psycopg
 import pytest
@@ -94,7 +95,8 @@ def test_the_wire_format(rig, database, topics, topic):
     own_topic = topics.create()
     started = time.time()
     database.execute(
-        """INSERT INTO outbox (id, aggregate_type, aggregate_id, event_type, event_id, payload, created_at, headers, topic)
+        """INSERT INTO outbox
+               (id, aggregate_type, aggregate_id, event_type, event_id, payload, created_at, headers, topic)
            VALUES (7, 'Order', 'é', 'Paid', 'e1', '{"b": 1.10, "a": 12345678901234567890123}',
                    '2001-02-03 04:05:06.789+02', '{"traceparent": "t", "sequence": "0", "none": null}', NULL),
                   (8, 'Order', 'é', 'Gone', 'e2', NULL, now(), NULL, %s)""",
@@ -160,6 +162,16 @@ def test_small_rows_never_pass_a_large_one_that_did_not_fit_the_batch(new_rig, d
     records = topics.read(topic)
     assert len(records) == 24
     assert_in_outbox_order(records)
+
+
+def test_a_round_that_cannot_be_queued_whole_is_not_sent_at_all(rig, topics, topic):
+    producer, record = RoundProducer(rig.settings, Event()), (b"value", b"key", [], 10, None)
+    assert producer.warm_up(topic, rig.routes.refresh([topic])[topic])
+    assert producer.send({(topic, 0): [record]}, 30) == {}
+    errors = producer.send({(topic, 0): [record] * 3, (topic, 99): [record]}, 30)
+    assert errors.keys() == {(topic, 0), (topic, 99)}
+    assert producer.send({(topic, 0): [record]}, 30) == {}
+    assert topics.count(topic) == 2
 
 
 def test_the_application_does_not_wait_for_a_batch_in_flight(rig, database, topics, topic, before_sending):
