@@ -5,7 +5,7 @@
 -- The pages of the longest partition, the number of partitions, and a value that changes when rows are moved.
 SELECT coalesce(max(pg_relation_size(relid)), 0) / current_setting('block_size')::int, greatest(count(*), 1),
        sum(pg_relation_filenode(relid)::bigint)
-FROM (SELECT relid FROM pg_partition_tree({oid}::oid) UNION SELECT {oid}::oid) tree
+FROM (SELECT relid FROM pg_partition_tree({table_name}::regclass) UNION SELECT {table_name}::regclass) tree
 WHERE pg_relation_filenode(relid) IS NOT NULL;
 
 -- name: survey

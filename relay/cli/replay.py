@@ -14,7 +14,15 @@ from relay.cli.output import (
     say_preview,
     say_table,
 )
-from relay.cli.sites import all_sites, require_span, say_unreached, since_option, until_option, with_option
+from relay.cli.sites import (
+    all_sites,
+    require_span,
+    say_unreached,
+    since_option,
+    text,
+    until_option,
+    with_option,
+)
 from relay.tools.replay import Plan, Replay, Selection
 
 _REPEATS = (
@@ -28,9 +36,9 @@ _OTHER_SINKS = (
 
 
 @click.command()
-@click.argument("ids", nargs=-1, metavar="[EVENT_ID]...")
-@click.option("--aggregate", metavar="ID", help="Only this aggregate's.")
-@click.option("--topic", "topics", multiple=True, help="Only this topic's; may be repeated.")
+@click.argument("ids", nargs=-1, type=text, metavar="[EVENT_ID]...")
+@click.option("--aggregate", type=text, metavar="ID", help="Only this aggregate's.")
+@click.option("--topic", "topics", multiple=True, type=text, help="Only this topic's; may be repeated.")
 @since_option
 @until_option
 @with_option

@@ -26,6 +26,11 @@ with_option = click.option(
 _URL_VARIABLE = "RELAY_DATABASE_URL"
 
 
+def text(value: str) -> str:
+    """The type of an argument that goes to the database. UnicodeError is a ValueError, and so a usage error."""
+    return value.encode().decode()
+
+
 def main_site(*, patient: bool = False) -> Site:
     context = click.get_current_context().find_root()
     flagged = context.get_parameter_source("config") == click.core.ParameterSource.COMMANDLINE
@@ -40,6 +45,10 @@ def all_sites(others: Sequence[str]) -> Iterator[list[Site]]:
     own = main.settings.database
     sites = [main] if own.url or own.url_file or not others else []
     sites += map(_other_site, others)
+    names = [site.name for site in sites]
+    for number, site in enumerate(sites, 1):
+        if names.count(site.name) > 1:
+            site.name += f" ({number})"
     with ExitStack() as stack:
         yield [stack.enter_context(closing(site)) for site in sites]
 
@@ -47,7 +56,8 @@ def all_sites(others: Sequence[str]) -> Iterator[list[Site]]:
 def _other_site(source: str) -> Site:
     # The variables describe the command's own database. Only Kafka is shared.
     shared = {name: value for name, value in os.environ.items() if name.startswith("RELAY_KAFKA_")}
-    flags = {("kafka", "brokers"): click.get_current_context().find_root().params["brokers"]}
+    brokers = click.get_current_context().find_root().params["brokers"]
+    flags: dict[tuple[str, ...], object] = {("kafka", "brokers"): brokers}
     if "://" in source or "password=" in source:
         settings = config.load(None, {**flags, ("database", "url"): source}, environment=shared)
         return Site(

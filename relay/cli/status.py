@@ -42,7 +42,7 @@ def status(watch: bool, interval: float, max_age: float, as_json: bool) -> None:
 
         def look() -> Reading:
             now = read_status(site, cluster, max_age)
-            if any(missed.server == "database" for missed in now.unreached):
+            if any(missed.server != "kafka" for missed in now.unreached):
                 site.close()
             return now, list(findings(site, now, max_age))
 
@@ -83,6 +83,8 @@ def _parts(now: Status, found: list[Finding]) -> Iterator[RenderableType]:
     for made in _tables(now):
         yield made
         yield Text()
+    for name in now.other_outboxes:
+        yield Text(printable(f"The backlog of {name} is not shown. Use its publisher's settings to see it."))
     if not found:
         yield Text("Nothing needs attention.", style="green")
     for finding in found[:_SHOWN]:

@@ -5,13 +5,13 @@ import click
 
 from relay.cli.common import DurationType
 from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table
-from relay.cli.sites import all_sites, kafka_settings, say_unreached, since_option, with_option
+from relay.cli.sites import all_sites, kafka_settings, say_unreached, since_option, text, with_option
 from relay.tools.journey import Journey, Stay
 from relay.tools.trace import Trace, Tracer
 
 
 @click.command()
-@click.argument("term", metavar="EVENT_ID|AGGREGATE_ID")
+@click.argument("term", type=text, metavar="EVENT_ID|AGGREGATE_ID")
 @with_option
 @since_option
 @click.option(

@@ -11,6 +11,7 @@ from relay.cli.sites import (
     require_span,
     say_unreached,
     since_option,
+    text,
     until_option,
     with_option,
 )
@@ -21,7 +22,7 @@ from relay.tools.verify import Report, Scope, Verifier
 @with_option
 @since_option
 @until_option
-@click.option("--topic", "topics", multiple=True, help="Only this topic; may be repeated.")
+@click.option("--topic", "topics", multiple=True, type=text, help="Only this topic; may be repeated.")
 @click.option(
     "--limit",
     type=click.IntRange(0),

@@ -53,7 +53,12 @@ class Pruner:
         **more: sql.Composable,
     ) -> None:
         self.name, self.retention, self._site = name, min(retention, _LONGEST_RETENTION), site
-        parts = {"table": table.identifier, "oid": sql.Literal(table.oid), "finished": finished, "age": age}
+        parts = {
+            "table": table.identifier,
+            "table_name": sql.Literal(str(table)),
+            "finished": finished,
+            "age": age,
+        }
         self._queries = Queries("prune", schema=site.schema, **parts, **more)
         self._begin = opening(site.settings.database.timeout, lock=2, index_plans=True)
 

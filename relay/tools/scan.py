@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 from relay.config import Settings, SinkSettings
 from relay.errors import KafkaUnavailable
 from relay.inbox.records import Reader, Received
-from relay.kafka import Cluster, Partition, build_client, explain
+from relay.kafka import Cluster, Partition, build_client, explain, headers_of
 
 Stretches = Mapping[Partition, range]
 
@@ -73,7 +73,7 @@ def scan(
 
 def _read(message: Message, partition: Partition, offset: int) -> Received:
     try:
-        headers = message.headers() or ()
+        headers = headers_of(message) or ()
     except (UnicodeDecodeError, SystemError):  # a second call's result would crash the interpreter
         headers = None
     return _PLAIN.read(*partition, offset, message.timestamp()[1], message.key(), message.value(), headers)  # type: ignore[arg-type]

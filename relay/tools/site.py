@@ -12,12 +12,16 @@ import psycopg
 from relay.catalog import Table, find_table
 from relay.config import Settings, SinkSettings
 from relay.database import Connection, connect, connection_parameters, opening
-from relay.errors import Unavailable, describe
+from relay.errors import ConfigError, Unavailable, describe
 from relay.inbox.setup import open_inbox
 from relay.kafka import Partition
 from relay.outbox.table import Outbox
 from relay.queries import Queries
 from relay.schema import require_migrated, schema_of
+
+
+class OutOfReach(ConfigError):
+    """An outbox that the settings say nothing of, and that the defaults do not fit. Sinks can still be read."""
 
 
 class Stored(NamedTuple):
@@ -76,11 +80,17 @@ class Site:
         own = self.settings.outbox
         if not own.enabled:
             return None
-        if not own.model_fields_set:
-            table = find_table(self.conn, own.table, "outbox.table")
-            if table is None or f"{table.schema}.{table.name}" not in self.outbox_names():
-                return None
-        return Outbox.open(self.conn, self.settings)
+        if own.model_fields_set:
+            return Outbox.open(self.conn, self.settings)
+        table = find_table(self.conn, own.table, "outbox.table")
+        if table is None or f"{table.schema}.{table.name}" not in self.outbox_names():
+            return None
+        try:
+            return Outbox.open(self.conn, self.settings)
+        except ConfigError as error:
+            raise OutOfReach(
+                f"{error} Or use its publisher's settings, or set outbox.enabled = false."
+            ) from None
 
     @cached_property
     def inbox(self) -> Table:
@@ -132,6 +142,6 @@ def reaching(server: str, unreached: list[Unreached]) -> Iterator[None]:
     """Notes a server that fails, so that the caller can go on without it."""
     try:
         yield
-    except (psycopg.OperationalError, psycopg.errors.InsufficientPrivilege, Unavailable) as error:
+    except (psycopg.OperationalError, psycopg.errors.InsufficientPrivilege, Unavailable, OutOfReach) as error:
         if all(known.server != server for known in unreached):
             unreached.append(Unreached(server, describe(error)))

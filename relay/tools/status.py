@@ -87,6 +87,7 @@ class Status:
 
     database: str
     outbox: OutboxStatus | None = None
+    other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
     stops: list[Stop] = field(default_factory=list)
     pins: list[PinStatus] = field(default_factory=list)
     sinks: list[SinkStatus] = field(default_factory=list)
@@ -105,7 +106,12 @@ def read_status(site: Site, cluster: Cluster, max_age: float) -> Status:
     if has_offsets:
         with reaching("database", status.unreached):
             _read_holds(site, status, max_age)
-            status.outbox = _read_outbox(site)
+            status.other_outboxes = site.outbox_names()
+    if not status.unreached:
+        with reaching("outbox", status.unreached):
+            if outbox := _read_outbox(site):
+                status.outbox = outbox
+                status.other_outboxes.remove(outbox.name)
     try:
         with reaching("kafka", status.unreached):
             cluster.ping()

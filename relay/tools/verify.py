@@ -102,6 +102,7 @@ class Verifier:
         self._sites, self._kafka, self._cluster = sites, kafka, Cluster(kafka)
         self._scope, self._limit, self._progress = scope, limit, report
         self._report = Report()
+        self._has_outbox = False
         self._sinks: list[tuple[Site, KnownSink]] = []
 
     def run(self) -> Report:
@@ -119,10 +120,10 @@ class Verifier:
         report, scope, topics = self._report, self._scope, set()
         for source, site in enumerate(self._sites):
             with reaching(site.name, report.unreached):
-                if site.outbox:
-                    self._read_outbox(source, site, site.outbox)
                 self._sinks += [(site, sink) for sink in site.sinks().values()]
                 topics |= {topic for topic, *_ in site.pins()}
+                if site.outbox:
+                    self._read_outbox(source, site, site.outbox)
         topics |= {topic for _, sink in self._sinks for topic in sink.topics}
         topics |= {topic for (topic,) in self._ask("written_topics")}
         infos = None
@@ -130,6 +131,7 @@ class Verifier:
             infos = self._read_topics(scope.topics or topics)
         since, until = (scope.since and scope.since.timestamp(), scope.until and scope.until.timestamp())
         self._progress("Comparing", 0, None)
+        self._ledger.executescript(_LEDGER["index"].decode())
         self._ask("firsts", {"since": since or -inf, "until": until or inf})
         [(report.published, report.pending, report.in_topics, report.not_in_outbox)] = self._ask("totals")
         if infos is None:
@@ -139,11 +141,13 @@ class Verifier:
         for number, (site, sink) in enumerate(self._sinks):
             with reaching(site.name, report.unreached):
                 self._check_sink(number, site, sink, infos)
+        if not self._has_outbox:
+            report.notes.append("No outbox was checked. Name its publisher's settings with --with.")
         if not self._sinks:
             report.notes.append("No sink was checked. Name each sink's database with --with.")
 
     def _read_outbox(self, source: int, site: Site, outbox: Outbox) -> None:
-        scope, conn = self._scope, site.conn
+        scope, conn, self._has_outbox = self._scope, site.conn, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
                 f"{outbox.name} has no time to choose by. Set outbox.columns.created_at, or verify all of it."
