@@ -133,6 +133,8 @@ def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
     if settings.url:
         parameters = parse_url(settings.url.get_secret_value())
     elif settings.url_file:
+        if re.search("postgres(ql)?:/", str(settings.url_file)):  # an unreadable file's name is quoted
+            raise ConfigError("database.url_file names a file, and this is a URL. Set database.url instead.")
         parameters = parse_url(read_secret(settings.url_file, "database.url_file"))
     else:
         raise ConfigError(f"database.url is not set. Set RELAY_DATABASE_URL to {_URL_FORM}.")

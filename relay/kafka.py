@@ -1,6 +1,5 @@
 """Client settings that keep the guarantees, and questions to the cluster that cannot hang."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -8,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import structlog
@@ -107,11 +107,11 @@ def user_properties(settings: Settings) -> dict[str, Any]:
 def files_stamp(settings: Settings) -> list[object]:
     """Changes when a secret's or a certificate's file is replaced. A client reads those only once."""
     kafka = settings.kafka
-    located = [path for name, path in kafka.properties.items() if name.endswith(".location")]
+    located = [Path(path) for name, path in kafka.properties.items() if name.endswith(".location")]
     stamps: list[object] = []
     for path in [*kafka.property_files.values(), *located]:
         with suppress(OSError):
-            status = os.stat(path)
+            status = path.stat()
             stamps.append((status.st_ino, status.st_mtime_ns))
     return stamps
 

@@ -78,13 +78,10 @@ def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Co
 class Encoder:
     """`columns` are the table's, by our names for them."""
 
-    def __init__(
-        self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column] | None = None
-    ) -> None:
+    def __init__(self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column]) -> None:
         self._header_names = list(settings.header_columns)
         source = settings.source or f"/{quote(outbox)}"
         self._source = source.encode() if settings.format == "cloudevents" else None
-        columns = columns or {}
         self._convert_key = key_converter(settings, columns)
         self._convert_value = converter("outbox.format", settings.format, columns.get("payload"))
         self._plain = settings.format == settings.key_format == "plain"

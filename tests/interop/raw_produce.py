@@ -27,7 +27,7 @@ def _crc32c(content):
 
 
 def produce_raw(broker, topic, key, value, headers):
-    """To partition 0, with version 3 of Produce. Header names are bytes."""
+    """To partition 0, with version 3 of Produce. Header names are bytes. Returns the timestamp."""
     fields = b"".join(_sized(name) + _sized(content) for name, content in headers)
     record = _sized(bytes(3) + _sized(key) + _sized(value) + _varint(len(headers)) + fields)
     now = int(time.time() * 1000)
@@ -40,3 +40,4 @@ def produce_raw(broker, topic, key, value, headers):
         conn.sendall(struct.pack(">i", len(request)) + request)
         answer = answers.read(struct.unpack(">i", answers.read(4))[0])
     assert struct.unpack_from(">h", answer, 18 + len(topic)) == (0,)
+    return now

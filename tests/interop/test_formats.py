@@ -125,7 +125,8 @@ def test_odd_records_have_their_documented_results_and_stop_nothing(relay, datab
 
     # Enough repeats of one event for the interpreter to optimise the reading loop, which changes how it fails.
     topics.produce(topic, [record("null-key", key=None)] * 200)
-    produce_raw(brokers, topic, b"bad-name", b"{}", [(b"id", b"unreadable"), (b"\xff", b"x")])
+    timestamp = produce_raw(brokers, topic, b"bad-name", b"{}", [(b"id", b"unreadable"), (b"\xff", b"x")])
+    produce_raw(brokers, topic, b"cut", b"{}", [(b"id", b"nul-name"), (b"cut\0off", b"x")])
     odd = [
         record("binary-key", key=b"\xff\0"),
         record("long-key", key="k" * 100_000),
@@ -149,7 +150,7 @@ def test_odd_records_have_their_documented_results_and_stop_nothing(relay, datab
     stored = {id: rest for id, *rest in rows}
     by_position = [id for id in stored if id.startswith(f"{topic}:0:")]
     assert [stored[id][0] for id in by_position] == ["no-headers", "null-id"]
-    named = ["null-key", "binary-key", "long-key", "null-value", "headers", *by_position, "\\xfe"]
+    named = ["null-key", "nul-name", "binary-key", "long-key", "null-value", "headers", *by_position, "\\xfe"]
     assert list(stored) == [*named, "i" * limits.ID_BYTES, "full-headers", "last"]
     assert (stored["null-key"][0], stored["binary-key"][0], stored["null-value"][1]) == (
         None,
@@ -157,6 +158,7 @@ def test_odd_records_have_their_documented_results_and_stop_nothing(relay, datab
         None,
     )
     assert stored["headers"][2] == {"id": "headers", "null": None, "binary": "\\x80", "twice": "2", "": ""}
+    assert stored["nul-name"][2] == {"id": "nul-name", "cut": "x"}
 
     parked = "SELECT aggregate_id, error FROM relay.sink_events JOIN relay.sink_holds USING (sink, hold)"
     errors = dict(database.execute(parked))
@@ -169,6 +171,11 @@ def test_odd_records_have_their_documented_results_and_stop_nothing(relay, datab
     }
     assert errors.keys() == causes.keys()
     assert {name: errors[name] for name, cause in causes.items() if cause not in errors[name]} == {}
+
+    relay.run("parked", "retry", "--sink", sink, "--aggregate", "bad-name", database=database)
+    relay.run("sink", sink, "--topic", topic, "--drain", database=database, expect=3)
+    retried = "SELECT event_id, headers FROM inbox_events WHERE aggregate_id = 'bad-name'"
+    assert database.execute(retried) == [(f"{topic}:0:200:{timestamp}", {})]
 
 
 def test_rows_past_a_limit_are_parked_and_the_others_leave(relay, database, topics, topic):

@@ -61,6 +61,12 @@ def test_unusual_urls_are_taken(url, expected):
     assert expected.items() <= parse_url(url).items()
 
 
+def test_a_url_given_as_a_files_name_is_not_quoted():
+    with pytest.raises(ConfigError, match="this is a URL") as refusal:
+        connect(Settings(database={"url_file": "postgresql://app:zebra@127.0.0.1/orders"}).database)
+    assert_hidden(str(refusal.value))
+
+
 def test_commands_do_not_show_a_password_with_a_bare_at(relay):
     for command in ("migrate", "publish", "status", "doctor"):
         process = relay.run(command, database=MALFORMED[0].format(*HALVES), expect=None)
