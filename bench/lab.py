@@ -48,7 +48,7 @@ class Lab(contextlib.ExitStack):
         self.postgres = self.enter_context(Postgres(POSTGRES))
         broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 0}
         self.kafka = self.enter_context(Kafka(properties=broker, jvm_options=BROKER_JVM))
-        self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap)
+        self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap, {"log_level": 0})
         self.relay = self.enter_context(contextlib.closing(Relay(self.brokers)))
         self._empty = Database(self.postgres.superuser_url)
         self.relay.run("migrate", database=self._empty)
