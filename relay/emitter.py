@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from datetime import date, time
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
@@ -60,6 +60,7 @@ async def emit_async(
         return str(await cursor.fetchone())
 
 
+@cache
 def _call(function: str) -> bytes:
     return Queries("emit", function=sql.Identifier(*function.rsplit(".", 1)))["call"]
 
@@ -74,8 +75,9 @@ def _values(
     event_id: str | UUID | None,
     cause: Event | None,
 ) -> dict[str, object]:
-    trace = {name: cause.headers[name] for name in TRACE_HEADERS if name in cause.headers} if cause else {}
-    merged = {**trace, **(headers or {})}
+    merged = dict(headers or {})
+    if cause and "traceparent" not in merged:  # a tracestate belongs to its own traceparent
+        merged = {name: value for name in TRACE_HEADERS if (value := cause.headers.get(name))} | merged
     return {
         "aggregate_type": aggregate_type,
         "aggregate_id": None if aggregate_id is None else str(aggregate_id),

@@ -10,15 +10,28 @@ CREATE OR REPLACE FUNCTION {function}(
 
 -- name: body
 -- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
--- order is commit order. relay.trace is set by a sink for the event that it is handling.
+-- order is commit order. relay.trace is set by a sink for the event that it is handling. The limits are
+-- those of relay/limits.py.
 <<emit>>
 DECLARE
     new_id text := coalesce(event_id, {schema}.new_event_id()::text);
     all_headers jsonb := headers;
     trace jsonb := nullif(current_setting('relay.trace', true), '')::jsonb;
+    excess text := CASE
+        WHEN octet_length(event_id) > 1024 THEN 'event_id is longer than the limit of 1,024 bytes'
+        WHEN octet_length(aggregate_id) > 1024 THEN 'aggregate_id is longer than the limit of 1,024 bytes'
+        WHEN octet_length(headers::text) > 262144 THEN 'headers are longer than the limit of 262,144 bytes'
+        WHEN octet_length(payload::text) > 33554432 THEN 'payload is longer than the limit of 33,554,432 bytes'
+    END;
 BEGIN
     IF jsonb_typeof(headers) <> 'object' THEN
         PERFORM {schema}.refuse('emit: headers must be a JSON object');
+    END IF;
+    IF event_id = '' THEN
+        PERFORM {schema}.refuse('emit: event_id is empty. Leave it out to get a new one');
+    END IF;
+    IF excess IS NOT NULL THEN
+        PERFORM {schema}.refuse('emit: ' || excess);
     END IF;
     {checks}
     IF trace IS NOT NULL AND NOT coalesce(headers ? 'traceparent', false) THEN
