@@ -84,6 +84,9 @@ FROM rest WHERE sink = %(name)s AND hold = %(hold)s AND oldest > %(id)s;
 -- name: retry_in_outbox
 UPDATE {schema}.outbox_holds SET retry_at = now() WHERE outbox = %(name)s AND hold = %(hold)s AND state = 'parked';
 
+-- name: heads_its_hold
+SELECT head = %(id)s FROM {schema}.outbox_holds WHERE outbox = %(name)s AND hold = %(hold)s;
+
 -- name: row
 -- Each column as text, which no value can refuse.
 SELECT {columns} FROM {table} o

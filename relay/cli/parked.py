@@ -13,6 +13,7 @@ from relay.errors import RelayError
 from relay.tools.parked import Entry, Parked
 
 _SHOWN = 50
+_NONE = "No parked event matches. See `relay parked list`."
 
 
 @click.group()
@@ -35,7 +36,7 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tuple[Parked, list[Entry]]]:
-    if needed and not (everything or any(filters.values())):
+    if needed and not (everything or _filtered(filters)):
         raise click.UsageError("Say which events: ids, --aggregate, --sink, --outbox or --all.")
     settings = load_settings()
     with connect(settings.database) as conn:
@@ -59,7 +60,7 @@ def list_(as_json: bool, **selection: Any) -> None:
             for entry in [entry for entry in entries[:_SHOWN] if entry.state == "parked"][:5]:
                 say(f"Once the cause is mended: {entry.fix}")
         else:
-            say("Nothing is parked.")
+            say(_NONE if _filtered(selection) else "Nothing is parked.")
 
 
 @parked.command()
@@ -72,11 +73,13 @@ def show(as_json: bool, **selection: Any) -> None:
     if as_json:
         say_json(whole)
         return
+    if not whole:
+        say(_NONE)
     for fields in whole:
         content = fields.pop("content")
         assert content is None or isinstance(content, dict)
-        lines = [f"{name}: {value}" for name, value in fields.items() if value is not None]
-        lines += [f"  {name}: {value}" for name, value in (content or {}).items() if value is not None]
+        lines = [_line(f"{name}: {value}") for name, value in fields.items() if value is not None]
+        lines += [_line(f"  {name}: {value}") for name, value in (content or {}).items() if value is not None]
         say("\n".join(lines) + "\n")
 
 
@@ -89,15 +92,21 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
         if payload is None and selection["ids"]:
             for entry in entries:
                 if entry.state == "held" and entry.fix and entry.blocked_by not in selection["ids"]:
-                    raise RelayError(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
+                    raise RelayError(
+                        _line(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
+                    )
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
             raise RelayError(
                 f"--payload corrects one event, and {len(chosen)} match. Give its id and --sink."
             )
-        corrected = payload.read(limits.EVENT_BYTES + 1) if payload else None
-        asked = sum(store.retry(entry, corrected) for entry in chosen if payload or entry.state == "parked")
-    say(f"Asked for a retry of {asked} event(s). A running daemon does it within seconds.")
+        if payload:
+            asked = int(store.correct(chosen[0], payload.read(limits.EVENT_BYTES + 1)))
+        else:
+            asked = store.retry([entry for entry in chosen if entry.state == "parked"])
+    say(
+        f"Asked for a retry of {asked} event(s). A running daemon does it within seconds." if asked else _NONE
+    )
 
 
 @parked.command()
@@ -112,17 +121,24 @@ def discard(reason: str | None, execute: bool, **selection: Any) -> None:
     with _selected(needed=True, **selection) as (store, entries):
         chosen = _chosen(entries, selection)
         if not chosen:
-            say("Nothing is parked.")
+            say(_NONE)
         elif not execute:
             _print(chosen)
             say(f"{len(chosen)} event(s) would move to the audit log, and never take effect.")
             say_preview()
         else:
-            # Held ones first: once their parked event is gone, a daemon may carry them.
-            count = sum(
-                store.discard(entry, reason) for entry in sorted(chosen, key=lambda e: e.state != "held")
-            )
-            say(f"Discarded {count} event(s). The audit log has them.")
+            say(f"Discarded {store.discard(chosen, reason)} event(s). The audit log has them.")
+
+
+def _filtered(selection: dict[str, Any]) -> bool:
+    return any(value not in (None, False, ()) for name, value in selection.items() if name != "everything")
+
+
+def _line(text: str) -> str:
+    """An event's text must not pass for a line of ours, or turn the text around it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _chosen(entries: list[Entry], selection: dict[str, Any]) -> list[Entry]:
@@ -143,7 +159,8 @@ def _print(entries: list[Entry]) -> None:
         )
         for e in entries[:_SHOWN]
     ]
-    say_table(["State", "In", "Topic", "Aggregate", "Event", "For", "Why"], rows)
+    cells = [[_line(cell or "") for cell in row] for row in rows]
+    say_table(["State", "In", "Topic", "Aggregate", "Event", "For", "Why"], cells)
     if len(entries) > _SHOWN:
         say(f"And {len(entries) - _SHOWN} more. --json lists them all.")
 

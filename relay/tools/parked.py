@@ -2,10 +2,11 @@
 
 import codecs
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal
 
 from psycopg import sql
@@ -14,11 +15,14 @@ from relay import audit, limits
 from relay.catalog import find_table
 from relay.config import Settings
 from relay.database import Connection, opening
-from relay.errors import RelayError
+from relay.errors import BadEvent, RelayError
+from relay.inbox import formats
 from relay.inbox.records import as_text
 from relay.outbox.table import Outbox
 from relay.queries import Queries, commas, compose
 from relay.schema import require_migrated, schema_of
+
+_GROUP = 200
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,10 @@ class Entry:
             which = ["--", blocker] if blocker.startswith("-") else [blocker]
         else:
             which = ["--all"] if self.aggregate_id is None else [f"--aggregate={self.aggregate_id}"]
-        return shlex.join(["relay", "parked", "retry", *place, *which])
+        return " ".join(map(_quote, ["relay", "parked", "retry", *place, *which]))
 
     def public(self) -> dict[str, object]:
-        fields = {name: value for name, value in asdict(self).items() if name not in ("hold", "row", "lane")}
+        fields = {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
         return {**fields, "fix": self.fix}
 
 
@@ -77,7 +81,7 @@ class Parked:
         rows: list[Any] = []
         if outbox or sink is None:
             for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
-                described = self._described(name)
+                described = name == self._described
                 query = self._outbox_queries["of_outbox"] if described else self._queries["heads_of_outbox"]
                 rows += conn.run(query, **filters, outbox=name)
         if sink is not None or not outbox:
@@ -103,31 +107,52 @@ class Parked:
             "headers": [[as_text(n), as_text(v)] for n, v in zip(names or (), values or (), strict=True)],
         }
 
-    def retry(self, entry: Entry, payload: bytes | None = None) -> bool:
-        """Returns False if the event has left since it was found."""
-        with self._conn.atomic(self._begin):
-            if payload is not None:
-                before = self._take_turn(entry)
-                if before is None:
-                    return False
-                self._correct(entry, payload)
-                self._audit("correct", entry, None, before)
-            return bool(self._conn.run(self._queries[f"retry_in_{entry.side}"], **_address(entry)).rowcount)
+    def retry(self, entries: Sequence[Entry]) -> int:
+        """Returns how many were still there."""
+        count = 0
+        for group in _groups(entries):
+            with self._conn.atomic(self._begin):
+                count += sum(map(self._ask_for_retry, group))
+        return count
 
-    def discard(self, entry: Entry, reason: str | None) -> bool:
-        """Returns False if the event has left since it was found."""
+    def correct(self, entry: Entry, payload: bytes) -> bool:
+        """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
         with self._conn.atomic(self._begin):
-            content = self._take_turn(entry)
-            if content is None:
+            before = self._take_turn(entry)
+            if before is None:
                 return False
-            self._audit("discard", entry, reason or entry.error, content)
-            if entry.side == "sink":
-                self._conn.run(self._queries["discard_in_sink"], **_address(entry))
-                return True
-            self._change_one_row("discard_in_outbox", entry)
-            if entry.state == "parked":
-                self._outbox.release(self._conn, [entry.hold])
+            self._correct(entry, payload)
+            self._audit("correct", entry, None, before)
+            self._ask_for_retry(entry)
             return True
+
+    def discard(self, entries: Sequence[Entry], reason: str | None) -> int:
+        """Returns how many were still there."""
+        for entry in entries:
+            if entry.side == "outbox":
+                self._own(entry)  # a refusal comes before the first discard
+        count = 0
+        for group in _groups(entries):
+            with self._conn.atomic(self._begin):
+                count += sum(self._discard(entry, reason) for entry in group)
+        return count
+
+    def _ask_for_retry(self, entry: Entry) -> bool:
+        return bool(self._conn.run(self._queries[f"retry_in_{entry.side}"], **_address(entry)).rowcount)
+
+    def _discard(self, entry: Entry, reason: str | None) -> bool:
+        content = self._take_turn(entry)
+        if content is None:
+            return False
+        self._audit("discard", entry, reason or entry.error, content)
+        if entry.side == "sink":
+            self._conn.run(self._queries["discard_in_sink"], **_address(entry))
+            return True
+        self._change_one_row("discard_in_outbox", entry)
+        # Asked again: an event that was held when it was found may be the parked one by now.
+        if self._conn.value(self._queries["heads_its_hold"], **_address(entry)):
+            self._outbox.release(self._conn, [entry.hold])
+        return True
 
     def _take_turn(self, entry: Entry) -> dict[str, object] | None:
         """Waits until no daemon is trying the event, and reads it."""
@@ -145,6 +170,11 @@ class Parked:
             own = self._settings.sinks.get(entry.name)
             exact = own is not None and own.format == "bytes"
             value = payload if exact else payload.removeprefix(codecs.BOM_UTF8)
+            if own is not None and not exact:
+                try:
+                    formats.check_jsonb(value)
+                except BadEvent as error:
+                    raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
             self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)
         elif self._outbox.mapping.columns["payload"].type == "bytea":
             self._change_one_row("correct_in_outbox", entry, payload=payload)
@@ -166,12 +196,14 @@ class Parked:
         del detail["fix"]
         audit.record(self._conn, self._settings.database, action, entry.event_id or "", reason, detail)
 
-    def _described(self, outbox: str) -> bool:
+    @cached_property
+    def _described(self) -> str | None:
+        """The outbox that the settings describe."""
         table = find_table(self._conn, self._settings.outbox.table, "outbox.table")
-        return table is not None and outbox == f"{table.schema}.{table.name}"
+        return f"{table.schema}.{table.name}" if table else None
 
     def _own(self, entry: Entry) -> Queries:
-        if not self._described(entry.name):
+        if entry.name != self._described:
             raise RelayError(
                 f"This event is in {entry.name}. Run the command with that publisher's settings."
             )
@@ -187,6 +219,27 @@ class Parked:
         columns = [compose("{name}::text", name=sql.Identifier("o", name)) for name in mapping.table.columns]
         own = {"columns": commas(columns), "payload": mapping.columns["payload"].identifier}
         return Queries("parked", **{**parts, **own})
+
+
+def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """A transaction's worth at a time: of one lane or one sink, with holds in the order that a batch locks them.
+
+    Held events come first: once their parked event is gone, a daemon may carry them.
+    """
+    ordered = sorted(entries, key=lambda e: (e.side, e.name, e.lane or 0, e.hold, e.state != "held"))
+    for _, same in groupby(ordered, key=lambda e: (e.side, e.name, e.lane)):
+        group = list(same)
+        yield from (group[start : start + _GROUP] for start in range(0, len(group), _GROUP))
+
+
+def _quote(word: str) -> str:
+    """For a shell, with nothing in it that a terminal would act on."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in word.encode()
+    )
+    return f"$'{''.join(plain)}'"
 
 
 def _address(entry: Entry) -> dict[str, object]:
