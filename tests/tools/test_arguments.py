@@ -1,0 +1,29 @@
+import pytest
+from click.testing import CliRunner
+
+from relay.cli import main
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["replay", "--execute"], "Say which events"),
+        (["replay", "--since", "1h", "--until", "2h"], "--since must be earlier"),
+        (["replay", "--since", "yesterday"], "write a time"),
+        (["verify", "--since", "9" * 30 + "d"], "write a time"),
+        (["verify", "--until", "7"], "write a time"),
+        (["trace", "not-utf8-\udcff"], "can't encode"),
+        (["prune", "--older-than", "7d"], "Say what --older-than is for"),
+        (["prune", "--outbox", "--older-than", "7"], "write the unit too"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_touched(arguments, message):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2 and message in result.output
+
+
+def test_another_database_s_url_is_never_printed(relay, database):
+    refused = relay.run(
+        "trace", "a", "--with", "postgresql://app:sec@ret@127.0.0.1/db", database=database, expect=78
+    )
+    assert "ret@" not in refused.stdout + refused.stderr
