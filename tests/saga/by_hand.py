@@ -44,9 +44,10 @@ handle = participant(
 
 
 class Desk:
-    def __init__(self, database):
+    def __init__(self, database, **environment):
+        self.handle = handle
         database.execute(TABLES)
-        settings = config.load(environment={"RELAY_DATABASE_URL": database.url})
+        settings = config.load(environment={"RELAY_DATABASE_URL": database.url, **environment})
         self.database, self.settings, self.conn = database, settings, connect(settings.database)
         self.orchestrator = Orchestrator(settings, "replies")
         self.orchestrator.check(self.conn)
@@ -71,7 +72,7 @@ class Desk:
 
     def answer(self, command):
         with self.conn.transaction():
-            handle(command, self.conn)
+            self.handle(command, self.conn)
         [reply] = self.take("replies")
         return reply
 

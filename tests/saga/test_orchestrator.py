@@ -7,8 +7,8 @@ import pytest
 import relay
 from relay.database import connect
 from relay.errors import BadEvent, ConfigError
-from relay.saga import Saga, Step
-from tests.saga.by_hand import checkout, handle
+from relay.saga import Saga, Step, participant
+from tests.saga.by_hand import Desk, checkout, handle
 from tests.support.waiting import wait_until
 
 FORWARD = ["Reserve", "Charge", "Ship", "Notify"]
@@ -202,3 +202,16 @@ def test_an_outbox_without_a_topic_column_is_refused_with_the_fix(desk):
     desk.database.execute("ALTER TABLE outbox DROP COLUMN topic")
     with pytest.raises(ConfigError, match="ADD COLUMN topic text"):
         desk.orchestrator.check(desk.conn)
+
+
+def test_everything_works_in_a_schema_with_an_odd_name(relay, empty_database):
+    schema = 'Our "state" 100%'
+    relay.run("migrate", database=empty_database, env={"RELAY_DATABASE_SCHEMA": schema})
+    desk = Desk(empty_database, RELAY_DATABASE_SCHEMA=schema)
+    desk.handle = participant({"Notify": lambda command, conn: {"n": 1}}, schema=schema)
+    notify = Saga("s", [Step("notify", topic="commands", command="Notify")], outcome_topic="outcomes")
+    with desk.conn:
+        notify.start(desk.conn, "'%s\\ é", schema=schema)
+        desk.carry()
+        [outcome] = desk.take("outcomes")
+    assert (outcome.aggregate_id, outcome.payload["data"]) == ("'%s\\ é", {"n": 1})
