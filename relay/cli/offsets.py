@@ -35,11 +35,13 @@ def offsets() -> None:
 
 
 @contextmanager
-def _opened(name: str, topics: Sequence[str]) -> Iterator[tuple[SinkOffsets, list[Place], list[str]]]:
+def _opened(
+    name: str, topics: Sequence[str], *, patient: bool = False
+) -> Iterator[tuple[SinkOffsets, list[Place], list[str]]]:
     if not all(map(is_legal_topic, topics)):
         raise click.BadParameter(TOPIC_RULE, param_hint="--topic")
     settings = load_settings(sink=name)
-    with connect(settings.database, patient=True) as conn:
+    with connect(settings.database, patient=patient) as conn:
         store = SinkOffsets(conn, settings, Cluster(settings, _KAFKA_TIMEOUT), name)
         if not (names := topics or store.topics()):
             raise RelayError(f"Sink {name} has no offsets and no topics. Check its name, or give --topic.")
@@ -125,7 +127,7 @@ def reset(
     """
     if sum([to_earliest, to_latest, to_datetime is not None, shift_by is not None]) != 1:
         raise click.UsageError("Give one of --to-earliest, --to-latest, --to-datetime and --shift-by.")
-    with _opened(name, topics) as (store, places, problems):
+    with _opened(name, topics, patient=reprocess) as (store, places, problems):
         if problems:
             raise RelayError(f"{'; '.join(problems)}. Name the topics to reset with --topic.")
         places = _only(places, numbers) if numbers else places

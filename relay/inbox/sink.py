@@ -195,6 +195,7 @@ class Sink:
         self._thread.submit(self._writer.close)
 
     def close(self) -> None:
+        self._writer.hurry.set()
         log.info("fetching_stopped", sink=self._sink)
         self._end_job(self._settings.daemon.grace / 2)
         if self._job and not self._job.future.done():

@@ -151,7 +151,7 @@ class SinkOffsets:
     def reset(self, moves: Moves, *, reprocess: bool, reason: str | None) -> int:
         """Returns how many event ids it forgot."""
         conn, database, forgotten = self._conn, self._settings.database, 0
-        with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout)):
+        with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
             conn.run(sink_queries(self._settings, self._sink)["take_positioning_turn"])
             conn.run(self._queries["lock"])
             # Pruning may have gone on since the offsets were read.

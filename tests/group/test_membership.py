@@ -107,7 +107,7 @@ def test_the_consumer_protocol_refuses_classic_properties_by_name(scene):
 
 
 def test_workers_run_side_by_side_and_keep_each_aggregate_on_one(scene):
-    sink = scene.start(workers=3, static_membership=True, handler_timeout=120)
+    sink = scene.start(workers=3, static_membership=True, handler_timeout=120, properties=LONG_SESSION)
 
     def shares():
         group = scene.group()

@@ -88,7 +88,7 @@ def test_only_reprocess_crosses_pruned_ids_and_it_rebuilds_the_read_model(scene)
     scene.assert_once_in_order()
 
 
-def test_reprocess_waits_for_parked_events(scene):
+def test_reprocess_waits_for_parked_events_and_keeps_a_discarded_one_out(scene):
     scene.send(3, aggregates=1)
     scene.topics.produce(scene.topic, [{"key": "A0", "value": "not JSON"}])
     scene.drain(expect=3)
@@ -97,6 +97,11 @@ def test_reprocess_waits_for_parked_events(scene):
 
     assert "relay parked list" in refused.stderr
     assert (sum(scene.stored().values()), audit_rows(scene)) == (4, [])
+
+    scene.relay.run("parked", "discard", "--all", "--execute", database=scene.database)
+    scene.offsets("reset", "--to-earliest", "--reprocess", "--execute")
+    scene.drain()
+    assert scene.effects() == ["A0-1", "A0-2", "A0-3"] * 2
 
 
 @pytest.mark.parametrize("protocol", ["cooperative", "consumer"])

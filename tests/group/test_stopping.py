@@ -50,7 +50,7 @@ def test_the_batch_ends_after_the_event_in_hand(scene):
 
 
 def test_a_batch_that_does_not_end_is_rolled_back(scene):
-    sink, gate = stop_at_gate(scene, grace=6)
+    sink, gate = stop_at_gate(scene, grace=9)
 
     assert sink.wait(60) == 0
     assert steps(sink) == [
