@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from relay import config
 from relay.database import connect
+from relay.errors import ConfigError
 from relay.sandbox import Postgres
 from relay.tools.baseline import BATCH, Baseline
+from tests.adoption.helpers import COMMON_OUTBOX, load, migrate
 from tests.support.databases import Database
 from tests.support.waiting import wait_until
 
@@ -58,7 +59,7 @@ def test_a_lower_id_that_commits_during_the_marking_stays_pending(database):
     late = database.connect()
     late.execute(INSERT, [1])
     database.execute(INSERT, [5])
-    settings = config.load(environment={"RELAY_DATABASE_URL": database.url})
+    settings = load(database=database)
 
     with connect(settings.database) as conn:
         done = Baseline(conn, settings, up_to=BATCH + 11).execute(None, 0, lambda _: late.commit())
@@ -67,10 +68,27 @@ def test_a_lower_id_that_commits_during_the_marking_stays_pending(database):
     assert database.column(PENDING) == [BATCH + 6]
 
 
+def test_history_from_before_the_order_column_is_below_every_bound(empty_database):
+    database, toml = empty_database, 'outbox.columns.id = "seq"'
+    database.execute(COMMON_OUTBOX.replace("NOT NULL UNIQUE", "DEFAULT gen_random_uuid()"))
+    database.execute(INSERT, [3])
+    database.execute("ALTER TABLE outbox ADD seq bigint; ALTER TABLE outbox ALTER seq SET DEFAULT 7")
+    database.execute(INSERT, [1])
+    with pytest.raises(ConfigError, match="have no seq"):
+        migrate(database, toml)
+    settings = load(toml, database)
+
+    with connect(settings.database) as conn:
+        Baseline(conn, settings, up_to=0).execute(None, 0, lambda _: None)
+
+    assert database.column(PENDING) == [4]
+    assert migrate(database, toml) == []
+
+
 def test_nothing_is_marked_until_the_slot_has_confirmed_it(relay):
     with Postgres({"wal_level": "logical", "fsync": "off"}) as postgres:
         database = Database(postgres.superuser_url)
-        relay.run("migrate", database=database)
+        migrate(database)
         database.execute("SELECT pg_create_logical_replication_slot('cdc', 'pgoutput')", superuser=True)
         database.execute(INSERT, [5])
 

@@ -96,7 +96,10 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
         if ours in table.columns and ours not in columns:
             columns[ours] = ""
 
-    sections = {"columns": {ours: theirs for ours, theirs in columns.items() if ours != theirs}, **marker}
+    sections = {
+        "columns": {ours: columns[ours] for ours, _ in given.columns if columns.get(ours, ours) != ours},
+        **marker,
+    }
     text = [setting(("outbox",), outbox).text]
     text += [setting(("outbox", section), values).text for section, values in sections.items() if values]
     added = {ORDER_COLUMN: Column(ORDER_COLUMN, "bigint")} if order is None else {}

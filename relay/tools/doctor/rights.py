@@ -29,7 +29,7 @@ _SINK = {
     "migrations": "SELECT",
     "offsets": "SELECT INSERT UPDATE",
     "sink_holds": _ALL,
-    "sink_events": "SELECT INSERT DELETE",
+    "sink_events": _ALL,
 }
 _ORCHESTRATOR = {"outboxes": "SELECT", "saga_instance": "SELECT UPDATE", "saga_step": "INSERT"}
 
