@@ -35,8 +35,8 @@ newer AS (
     WHERE {is_newer}
 ),
 folded AS MATERIALIZED (
-    SELECT {keys}, found, stored_version, count(*) AS events, {last_values}
-    FROM newer GROUP BY {keys}, found, stored_version
+    SELECT {keys}, bool_or(found) AS found, max(stored_version) AS stored_version, count(*) AS events, {last_values}
+    FROM newer GROUP BY {keys}
 ),
 updated AS (UPDATE {table} t SET {assignments} FROM folded i WHERE i.found AND {same_key} AND {unchanged} RETURNING 1),
 inserted AS (INSERT INTO {table} ({columns}) SELECT {new_values} FROM folded i WHERE i.found IS NULL)
@@ -54,7 +54,9 @@ coalesce(i.{version} > i.earlier_version, true) AND coalesce(i.{version} > store
 {stored_version} IS NOT DISTINCT FROM i.stored_version;
 
 -- name: last_value
-(array_agg({value}{as_text} ORDER BY place DESC) FILTER (WHERE {has}))[1]::{type} AS {value}, bool_or({has}) AS {has};
+-- The two arrays are in the same order, whichever that is. An ORDER BY in here would sort once for each key.
+(array_agg({value}{as_text}))[array_position(array_agg(place), max(place) FILTER (WHERE {has}))]::{type} AS {value},
+bool_or({has}) AS {has};
 
 -- name: given_or
 CASE WHEN i.{has} THEN i.{name} ELSE {otherwise} END;

@@ -170,6 +170,7 @@ def _why(entry: Entry, now: datetime) -> str:
         return "being released"
     if entry.state == "held":
         return f"behind {entry.blocked_by or 'an event without an id'}"
-    wait = entry.retry_at and max((entry.retry_at - now).total_seconds(), 0)
-    then = "waits for an operator" if wait is None else f"next in {span(wait)}"
+    then = "waits for an operator"
+    if entry.retry_at:
+        then = f"next in {span(max((entry.retry_at - now).total_seconds(), 0))}"
     return f"{entry.error} [{entry.attempts} tries; {then}]"

@@ -9,7 +9,10 @@ import pytest
 
 import relay
 from relay.errors import ConfigError, is_outage
-from tests.handlers.harness import record
+from relay.sandbox import Postgres
+from tests.handlers.harness import LocalSink, record
+from tests.support.databases import Database
+from tests.support.runner import Relay
 
 TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", "tracestate": "a=1,b=2"}
 FIVE = [record("a1", "A"), record("b1", "B"), record("bad", "A"), record("a3", "A"), record("b2", "B")]
@@ -231,18 +234,19 @@ def test_a_batch_handler_names_the_cause_of_what_it_emits(new_sink):
     assert sink.column("SELECT headers FROM outbox ORDER BY id") == [TRACE, None, own]
 
 
-def test_a_batch_shrinks_when_the_server_has_no_room_for_its_locks(new_sink):
+def test_a_batch_shrinks_when_the_server_has_no_room_for_its_locks():
     def handler(events, conn):
-        for event in events:
-            note(event, conn)
-        # What a full lock table raises. Really filling it would fail every other test on this server.
-        if conn.execute("SELECT count(*) FROM effects WHERE age(xmin) <= 0").fetchone()[0] > 3:
-            conn.execute("DO $$ BEGIN RAISE out_of_memory; END $$")
+        query = "SELECT relay.emit('invoice', id, 'Due', '{}') FROM unnest(%s::text[]) id"
+        conn.execute(query, [[event.id for event in events]])
 
-    sink = new_sink(batch_function=handler)
-    ids = [f"e{n}" for n in range(10)]
-    assert sink.take(*map(record, ids)).count <= 3
-    assert (effects(sink), sink.aside()) == (ids, {})
+    with Postgres({"max_connections": 10, "max_locks_per_transaction": 10}) as postgres:
+        database = Database(postgres.superuser_url)
+        with contextlib.closing(Relay()) as runner:
+            runner.run("migrate", database=database)
+        ids = [f"e{n}" for n in range(5000)]
+        with contextlib.closing(LocalSink(database, batch_function=handler)) as sink:
+            assert sink.take(*map(record, ids)).count < len(ids)
+            assert (sink.column("SELECT aggregate_id FROM outbox ORDER BY id"), sink.aside()) == (ids, {})
 
 
 def test_sql_gets_every_parameter_in_the_type_that_its_place_needs(db, sql_sink):

@@ -59,6 +59,13 @@ def test_with_hold_off_later_events_pass(new_sink):
     assert (sink.taken(), sink.aside()) == (["e2", "e4"], {"e1": "parked", "e3": "parked"})
 
 
+def test_a_retry_reads_the_record_with_the_settings_of_today(new_sink):
+    sink = new_sink()
+    sink.take(junk("e1"), junk("e2"))
+    new_sink(name=sink.name, format="bytes").retry_all()
+    assert (sink.taken(), sink.aside()) == (["e1", "e2"], {})
+
+
 def test_a_hold_is_of_one_sink_topic_and_aggregate(new_sink):
     sink, other = new_sink(), new_sink()
     sink.take(junk("e1"), junk("keyless", None), record("e2", None))

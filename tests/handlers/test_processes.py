@@ -1,5 +1,6 @@
 """Handlers and parking in real `relay` processes."""
 
+import contextlib
 import json
 import shlex
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.handlers.harness import record
+from tests.handlers.harness import LocalSink, record
 from tests.handlers.manual import block
 from tests.support.runner import QUICK_SESSIONS, ROOT
 from tests.support.topics import unique_name
@@ -290,3 +291,31 @@ def test_an_operator_frees_a_sinks_aggregates(relay, database, topics, tmp_path)
     reasons = {subject: reason for subject, _, _, reason in audit}
     assert (reasons["c2"], reasons["d1"]) == ("sent by mistake", listed[7]["error"])
     assert parked("list") == "Nothing is parked.\n"
+
+
+def test_one_command_covers_the_outbox_and_a_sink_unless_told_which(relay, database, topics, topic):
+    for id, own_topic in (("o1", "no spaces"), ("o2", "no spaces"), ("o3", "no/slashes")):
+        database.execute("SELECT relay.emit('order', 'A', 'Paid', '[1]', NULL, %s, %s)", [own_topic, id])
+    options = {"database": database, "settings": {"retry": {"attempts": 1}}}
+    relay.run("publish", "--drain", expect=3, **options)
+    with contextlib.closing(LocalSink(database)) as sink:
+        sink.take(record("s1", "A", raw=b"?"))
+
+    shown = json.loads(relay.run("parked", "show", "--aggregate", "A", "--json", **options).stdout)
+    assert [(e["side"], e["event_id"], e["state"]) for e in shown] == [
+        ("outbox", "o1", "parked"),
+        ("outbox", "o2", "held"),
+        ("outbox", "o3", "parked"),
+        ("sink", "s1", "parked"),
+    ]
+    assert (shown[0]["content"]["payload"], shown[3]["content"]["value"]) == ("[1]", "?")
+
+    database.execute("UPDATE outbox SET topic = %s WHERE event_id IN ('o1', 'o2')", [topic])
+    assert "retry of 3 event" in relay.run("parked", "retry", "--all", **options).stdout
+    relay.run("publish", "--drain", expect=3, **options)
+    assert [published.header("id") for published in topics.read(topic)] == ["o1", "o2"]
+
+    relay.run("parked", "discard", "--outbox", "--execute", **options)
+    assert database.column("SELECT subject FROM relay.audit") == ["o3"]
+    assert database.value("SELECT count(*) FROM relay.outbox_holds") == 0
+    assert database.column("SELECT event_id FROM relay.sink_events WHERE hold IS NOT NULL") == ["s1"]
