@@ -14,7 +14,6 @@ Converter = Callable[[bytes | None], bytes | None]
 _SCHEMAS = {
     "text": ("string", None),
     "character varying": ("string", None),
-    "character": ("string", None),
     "uuid": ("string", "io.debezium.data.Uuid"),
     "json": ("string", "io.debezium.data.Json"),
     "jsonb": ("string", "io.debezium.data.Json"),

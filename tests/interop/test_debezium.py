@@ -42,7 +42,6 @@ EXPAND = {"transforms.outbox.table.expand.json.payload": True}
 TYPED = {
     "uuids": ("uuid NOT NULL", "text NOT NULL", [(uuid.UUID(int=2**127 + 11), " not  JSON ")]),
     "numbers": ("bigint NOT NULL", "bytea", [(-(2**63), bytes(range(256))), (7, None)]),
-    "padded": ("char(4) NOT NULL", "varchar(9)", [("a", "")]),
     "nullable": ("text", "json NOT NULL", [("a", '{ "kept" :\t1.0 }'), (None, "1")]),
 }
 
