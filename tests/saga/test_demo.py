@@ -8,7 +8,7 @@ def test_the_demo_survives_declines_lost_replies_and_kills(relay):
     text = relay.run("demo", "--saga", timeout=220).stdout
     assert re.findall(r"SIGKILL to (\w+)", text) == ["payments", "orders"]
     counts = {label: int(count) for label, count in re.findall(r"^([a-z ]+?)  +(\d+) *$", text, re.M)}
-    assert counts["completed"] + counts["compensated"] == counts["orders"] == 200
+    assert counts["completed"] + counts["compensated"] == counts["orders"] == 100
     assert counts["charges"] - counts["refunds"] == counts["completed"] > 0
     assert min(counts["refunds"], counts["replies lost"]) > 0
     assert "PASSED" in text

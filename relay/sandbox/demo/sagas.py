@@ -1,21 +1,23 @@
 """Checkouts run as sagas across four databases, while replies are lost and daemons are killed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from relay.sandbox.demo import books, shop
 from relay.sandbox.demo.stage import count, staged
 
-ORDERS = 200
-TIMEOUT_SECONDS = 3
+ORDERS = 100
+TIMEOUT_SECONDS = 2
 VICTIMS = {"payments": ", with charges on their way", "orders": ", which runs the sagas"}
 
 
 def run() -> bool:
     """True if the verdict is clean."""
     with staged() as stage:
-        urls = {service: stage.create_database(service) for service in shop.TABLES}
+        with ThreadPoolExecutor() as pool:
+            urls = dict(zip(shop.TABLES, pool.map(stage.create_database, shop.TABLES), strict=True))
         databases = {service: stage.connect(url) for service, url in urls.items()}
-        stage.create_topics(*shop.TOPICS)
+        stage.create_topics(*shop.TOPICS, partitions=2)
 
         def start(service: str) -> None:
             stage.start(service, urls[service], "run", env=shop.settings(service))

@@ -43,9 +43,9 @@ class Stage:
     def connect(self, url: str) -> Connection:
         return self._cleanup.enter_context(contextlib.closing(psycopg.connect(url, autocommit=True)))
 
-    def create_topics(self, *names: str) -> None:
+    def create_topics(self, *names: str, partitions: int = 6) -> None:
         admin = AdminClient({"bootstrap.servers": self.brokers, "log_level": 4})
-        for creation in admin.create_topics([NewTopic(name) for name in names]).values():
+        for creation in admin.create_topics([NewTopic(name, partitions) for name in names]).values():
             creation.result()
 
     def run(self, url: str, *arguments: str) -> None:
