@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from confluent_kafka import ConsumerGroupState, KafkaException
+from confluent_kafka import ConsumerGroupState, ConsumerGroupTopicPartitions, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from relay.kafka import Cluster, Partition
 
+_GROUPS_AT_ONCE = 25
 _SETTLED = (ConsumerGroupState.STABLE, ConsumerGroupState.EMPTY, ConsumerGroupState.DEAD)
 
 
@@ -41,17 +43,34 @@ def group_names(cluster: Cluster) -> list[str]:
     return cluster.ask(request)
 
 
-def read_group(cluster: Cluster, group: str, topics: Collection[str]) -> Iterator[tuple[str, Reader]]:
-    """Yields those of the topics for which the group has an offset or an assignment."""
+def read_groups(
+    cluster: Cluster, groups: list[str], topics: Collection[str]
+) -> Iterator[list[tuple[str, Reader]]]:
+    """Yields, for one round of requests at a time, each topic in which a group has an offset or an assignment."""
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        answers = cluster.ask(partial(_request, cluster, groups[start : start + _GROUPS_AT_ONCE]))
+        yield [found for answer in answers for found in _readers(*answer, topics)]
 
-    def request(admin: AdminClient) -> Any:
-        return cluster.answer(admin.describe_consumer_groups([group], request_timeout=cluster.timeout)[group])
 
-    described, committed = cluster.ask(request), cluster.group_offsets(group)
+def _request(cluster: Cluster, groups: list[str], admin: AdminClient) -> list[tuple[Any, Any]]:
+    timeout = cluster.timeout
+    described = admin.describe_consumer_groups(groups, request_timeout=timeout)
+    committed = {
+        group: admin.list_consumer_group_offsets(
+            [ConsumerGroupTopicPartitions(group)], request_timeout=timeout
+        )[group]
+        for group in groups
+    }
+    return [(cluster.answer(described[group]), cluster.answer(committed[group])) for group in groups]
+
+
+def _readers(described: Any, committed: Any, topics: Collection[str]) -> Iterator[tuple[str, Reader]]:
     assignments = [p for m in described.members if m.assignment for p in m.assignment.topic_partitions]
     for topic in topics:
         assigned = frozenset(p.partition for p in assignments if p.topic == topic)
-        offsets = {number: p.offset for (name, number), p in committed.items() if name == topic}
+        offsets = {
+            p.partition: p.offset for p in committed.topic_partitions if p.topic == topic and p.offset >= 0
+        }
         if assigned or offsets:
             rebalancing = described.state not in _SETTLED
-            yield topic, Reader(group, len(described.members), rebalancing, assigned, offsets)
+            yield topic, Reader(committed.group_id, len(described.members), rebalancing, assigned, offsets)

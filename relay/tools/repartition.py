@@ -26,7 +26,7 @@ from relay.kafka import Cluster, TopicInfo, explain, partitions_of
 from relay.outbox.routes import Routes
 from relay.queries import Queries
 from relay.schema import schema_of
-from relay.tools.readers import Reader, group_names, read_group
+from relay.tools.readers import Reader, group_names, read_groups
 from relay.tools.topics import describe_topics
 
 T = TypeVar("T")
@@ -170,9 +170,9 @@ class Repartition:
         def look_at(groups: list[str]) -> list[str]:
             unready.clear()
             readers: list[Reader] = []
-            for group in groups:
+            for some in read_groups(self._cluster, groups, [self._topic]):
                 self._renew()
-                readers += [reader for _, reader in read_group(self._cluster, group, [self._topic])]
+                readers += [reader for _, reader in some]
             for reader in readers:
                 if lag := behind(reader):
                     stopped = "" if reader.members else " (it has no members)"

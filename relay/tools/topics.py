@@ -10,7 +10,7 @@ from relay.errors import RelayError
 from relay.kafka import Cluster, partitions_of
 from relay.outbox.routes import Routes
 from relay.schema import require_migrated
-from relay.tools.readers import group_names, read_group
+from relay.tools.readers import group_names, read_groups
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def describe_topics(
         pinned = pin.partitions if pin and (info.error or pin.topic_id == info.id) else None
         states[name] = TopicState(name, info.partitions or None, pinned, bool(pin and pin.paused), info.error)
     groups = group_names(cluster) if topics else []
-    readers = [found for group in groups for found in read_group(cluster, group, topics)]
+    readers = [found for some in read_groups(cluster, groups, topics) for found in some]
     read = partitions_of({name: topics[name] for name, _ in readers})
     led = [p for p in read if p[1] not in topics[p[0]].leaderless]
     starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
