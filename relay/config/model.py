@@ -174,7 +174,7 @@ class Settings(Section):
     kafka: KafkaSettings = KafkaSettings()
     outbox: OutboxSettings = OutboxSettings()
     inbox: InboxSettings = InboxSettings()
-    sinks: dict[Annotated[str, Field(pattern=r"^[\w.:-]{1,200}$")], SinkSettings] = {}
+    sinks: dict[Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=200)], SinkSettings] = {}
     retry: RetrySettings = RetrySettings()
     http: HttpSettings = HttpSettings()
     daemon: DaemonSettings = DaemonSettings()
