@@ -29,13 +29,15 @@ INSERT INTO topics VALUES (?, ?, ?, ?);
 INSERT INTO taken VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: add_offset
+-- A sink that did not start at the earliest offset is taken to have begun with the first record that it has.
 INSERT INTO offsets
-SELECT *, CASE WHEN ? THEN 0 ELSE coalesce((SELECT min(at_pos) FROM taken WHERE (at_topic, at_part) = (new.topic, new.part)), next) END
+SELECT *, CASE WHEN ? THEN 0 ELSE coalesce(
+    (SELECT min(at_pos) FROM taken WHERE (at_topic, at_part) = (new.topic, new.part)), next) END
 FROM (SELECT ? AS topic, ? AS part, ? AS next, ? AS pruned_below) new;
 
 -- name: index
 CREATE INDEX IF NOT EXISTS written_by_id ON written (topic, id);
-CREATE INDEX IF NOT EXISTS records_by_id ON records (topic, id);
+CREATE INDEX IF NOT EXISTS records_by_id ON records (topic, id, part);
 
 -- name: written_topics
 SELECT DISTINCT topic FROM written WHERE published;
@@ -45,14 +47,16 @@ SELECT DISTINCT topic FROM written w
 WHERE published AND NOT baselined AND NOT EXISTS (SELECT 1 FROM records r WHERE (r.topic, r.id) = (w.topic, w.id));
 
 -- name: firsts
--- Each event of the range, where it first appears. A partition is read in order, so rowid serves within one.
+-- Each event of the range, where it first appears: by offset within a partition, and by time between them.
+-- Beside min(), SQLite takes the other columns from the row that has the minimum.
 CREATE TABLE firsts AS
 SELECT r.*, w.source, coalesce(w.sequence, r.sequence) AS place
-FROM (SELECT *, count(*) OVER event AS copies, row_number() OVER (event ORDER BY begun, rowid_) AS number
-      FROM (SELECT *, rowid AS rowid_, min(sent) OVER (PARTITION BY topic, id, part) AS begun FROM records)
-      WINDOW event AS (PARTITION BY topic, id)) r
+FROM (SELECT topic, id, part, pos, key, sequence, created, min(sent) AS sent, sum(copies) AS copies
+      FROM (SELECT topic, id, part, min(pos) AS pos, key, sequence, created, sent, count(*) AS copies
+            FROM records GROUP BY topic, id, part)
+      GROUP BY topic, id) r
 LEFT JOIN written w ON w.rowid = (SELECT rowid FROM written WHERE (topic, id) = (r.topic, r.id))
-WHERE number = 1 AND (w.id IS NOT NULL OR coalesce(r.created, r.sent) >= :since AND coalesce(r.created, r.sent) < :until);
+WHERE w.id IS NOT NULL OR coalesce(r.created, r.sent) >= :since AND coalesce(r.created, r.sent) < :until;
 
 -- name: totals
 SELECT (SELECT count(*) FROM written WHERE published), (SELECT count(*) FROM written WHERE NOT published),
