@@ -15,8 +15,8 @@ CROSS JOIN LATERAL (SELECT * FROM {schema}.sink_events WHERE sink = %(sink)s AND
 -- No index serves this.
 SELECT event_id FROM (
     SELECT event_id::text, received_at::timestamptz, kafka_offset FROM {table}
-    WHERE consumer_name = %(sink)s AND aggregate_id = %(aggregate)s
+    WHERE consumer_name = %(sink)s AND aggregate_id::text = ANY (%(keys)s::text[])
     UNION ALL
     SELECT event_id, received_at, kafka_offset FROM {schema}.sink_events
-    WHERE sink = %(sink)s AND aggregate_id = %(aggregate)s
+    WHERE sink = %(sink)s AND aggregate_id::text = ANY (%(keys)s::text[])
 ) taken ORDER BY received_at DESC, kafka_offset DESC LIMIT %(limit)s;

@@ -73,9 +73,12 @@ def waiting_fix(site: Site, topic: str, error: str) -> str:
     return shlex.join(["kafka-topics.sh", "--bootstrap-server", brokers, action, "--topic", topic])
 
 
-def start_command(site: Site, sink: str, topics: list[str]) -> str:
-    named = [] if sink in site.settings.sinks else [word for topic in topics for word in ("--topic", topic)]
-    return site.command("sink", sink, *named)
+def start_command(site: Site, sink: str) -> str:
+    """Never with --topic: a sink that was started without its handler would use up its events, unhandled."""
+    command = site.command("sink", sink)
+    if sink in site.settings.sinks:
+        return command
+    return f"{command}  # with its own settings: --topic alone would run it without its handler"
 
 
 def gap_command(site: Site, sink: str, topic: str, partition: int) -> str:
@@ -98,7 +101,7 @@ def _of_sink(site: Site, sink: SinkStatus, max_age: float) -> Iterator[Finding]:
     releasing = 0 if sink.parked else sink.held
     if sink.members == 0 and (sink.lag or releasing):
         why = f"{(sink.lag or 0) + (releasing or 0):,} event(s) wait, and group {sink.group} has no member"
-        yield Finding("no_members", subject, why, start_command(site, sink.name, sink.topics))
+        yield Finding("no_members", subject, why, start_command(site, sink.name))
     elif (sink.oldest_age or 0) > max_age and any(part.lag and not part.gap for part in sink.partitions):
         why = (
             f"{sink.lag:,} record(s) are unread, the oldest for {sink.oldest_age:,.0f} s: the sink is slow, or it "

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Generator, Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
@@ -9,7 +10,8 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from relay.config import Settings, SinkSettings
 from relay.errors import KafkaUnavailable
-from relay.inbox.records import Reader, Received
+from relay.inbox.formats import from_connect
+from relay.inbox.records import Reader, Received, as_text
 from relay.kafka import Cluster, Partition, build_client, explain, headers_of
 
 Stretches = Mapping[Partition, range]
@@ -85,6 +87,14 @@ def as_read_by(sink: SinkSettings, record: Received) -> Received:
         return record
     position = (record.topic, record.partition, record.offset, record.timestamp)
     return Reader(sink).read(*position, record.key, record.value, record.raw_headers)
+
+
+def unwrapped_key(record: Received) -> str | None:
+    """The aggregate id inside a key that is in one of Kafka Connect's JSON forms. Any other key as it is."""
+    if record.key and record.key.startswith((b'"', b'{"schema"')):
+        with suppress(ValueError, RecursionError):
+            return as_text(from_connect(record.key))
+    return record.aggregate_id
 
 
 def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:

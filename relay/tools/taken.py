@@ -31,8 +31,8 @@ def taken_by(site: Site, sink: str, ids: Sequence[str]) -> dict[str, Taken]:
         return {id: Taken(*rest) for id, *rest in conn.run(query, sink=sink, ids=texts(ids))}
 
 
-def ids_of_aggregate(site: Site, sink: str, aggregate: str, limit: int, seconds: float) -> list[str]:
-    """The newest `limit`, oldest first."""
+def ids_of_aggregate(site: Site, sink: str, keys: Sequence[str], limit: int, seconds: float) -> list[str]:
+    """The newest `limit`, oldest first. `keys` are the forms that the aggregate's id may have."""
     query = _queries(site)["ids_of_aggregate"]
     with site.bounded(seconds) as conn:
-        return [id for (id,) in conn.run(query, sink=sink, aggregate=aggregate, limit=limit)][::-1]
+        return [id for (id,) in conn.run(query, sink=sink, keys=texts(keys), limit=limit)][::-1]

@@ -1,6 +1,5 @@
 """Follows one event, or one aggregate's events, through outboxes, topics and sinks."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -13,14 +12,15 @@ import psycopg
 from relay.config import Settings
 from relay.inbox.records import Received
 from relay.kafka import Cluster, Partition, partitions_of
+from relay.outbox.connect import Converter
 from relay.outbox.table import Outbox
-from relay.outbox.wire import java_partition
+from relay.outbox.wire import java_partition, key_converter
 from relay.queries import Queries, fragment
 from relay.tools.findings import LOCKED_FIX, gap_command, start_command, waiting_fix
 from relay.tools.history import history_fragments, possible_ids
 from relay.tools.journey import Blocker, Journey, Position, Stay
 from relay.tools.parked import Parked
-from relay.tools.scan import CLOCK_SLACK, as_read_by, members_of, offsets_at, scan
+from relay.tools.scan import CLOCK_SLACK, as_read_by, members_of, offsets_at, scan, unwrapped_key
 from relay.tools.site import KnownSink, Site, Unreached, reaching
 from relay.tools.taken import ids_of_aggregate, taken_by
 
@@ -64,6 +64,7 @@ class Tracer:
         self._sources: dict[str, Site] = {}  # the database whose outbox has each event
         self._aliases: dict[tuple[str, str], str] = {}  # an event's id at a sink that takes it from elsewhere
         self._members: dict[str, int] = {}
+        self._key_converters: list[Converter] = []
         self._searched_whole = False
 
     def run(self) -> Trace:
@@ -95,6 +96,8 @@ class Tracer:
         return trace
 
     def _from_outbox(self, site: Site, outbox: Outbox) -> None:
+        if convert := key_converter(site.settings.outbox, outbox.mapping.columns):
+            self._key_converters.append(convert)
         parts = history_fragments(outbox)
         queries = Queries("trace", **parts, columns=fragment("trace", "columns", **parts))
         values = {"term": self._term, "ids": possible_ids(outbox, [self._term]), "limit": self._limit + 1}
@@ -123,18 +126,26 @@ class Tracer:
             stay = Stay(site.name, f"outbox {outbox.name}", "discarded", at, reason)
             self._journeys.setdefault(id, Journey(id, kind, aggregate, topic, outbox=stay))
 
+    def _keys_of(self, aggregate: str) -> set[bytes]:
+        """Under each outbox's `key_format`."""
+        plain = aggregate.encode()
+        return {plain, *filter(None, (convert(plain) for convert in self._key_converters))}
+
     def _from_sink(self, site: Site, sink: KnownSink) -> None:
         """For events that no outbox has any more."""
         taken = taken_by(site, sink.name, [self._term])
         if not taken and self._term not in self._journeys:
             try:
-                ids = ids_of_aggregate(site, sink.name, self._term, self._limit + 1, self._seconds)
+                # A sink stores the key as it is, unless its format is "connect".
+                keys = [key.decode() for key in self._keys_of(self._term)]
+                ids = ids_of_aggregate(site, sink.name, keys, self._limit + 1, self._seconds)
                 taken = taken_by(site, sink.name, ids)
             except psycopg.errors.QueryCanceled:
                 self._trace.notes.append(f"Sink {sink.name} was not searched by aggregate. Raise --timeout.")
         for id, row in taken.items():
             if not sink.settings.event_id:
-                self._journeys.setdefault(id, Journey(id, row.event_type, row.aggregate_id, row.topic))
+                aggregate = row.aggregate_id if id == self._term else self._term
+                self._journeys.setdefault(id, Journey(id, row.event_type, aggregate, row.topic))
 
     def _from_topics(self) -> None:
         journeys = list(self._journeys.values())
@@ -153,7 +164,8 @@ class Tracer:
         since = self._since or (min(times) - CLOCK_SLACK if complete else None)
         starts = offsets_at(self._cluster, ends, since) if since else self._cluster.start_offsets(partitions)
 
-        keys = {j.aggregate_id.encode() for j in journeys if j.aggregate_id} or {self._term.encode()}
+        aggregates = {j.aggregate_id for j in journeys if j.aggregate_id} or {self._term}
+        keys = {key for aggregate in aggregates for key in self._keys_of(aggregate)}
         likely = {
             (topic, java_partition(key, count))
             for topic, info in topics.items()
@@ -172,19 +184,19 @@ class Tracer:
 
     def _search(self, stretches: dict[Partition, range], deadline: float) -> bool:
         total, term = sum(map(len, stretches.values())), self._term
-        keys = (term, json.dumps(term, ensure_ascii=False))  # Kafka Connect's JSON converter quotes a key
         with closing(scan(self._kafka, stretches)) as records:
             for count, record in enumerate(records):
-                if record.id in self._journeys or record.id == term or record.aggregate_id in keys:
-                    self._note_record(record)
+                aggregate = term if record.aggregate_id == term else unwrapped_key(record)
+                if record.id in self._journeys or term in (record.id, aggregate):
+                    self._note_record(record, aggregate)
                 if count % 1000 == 0:
                     self._report(count, total)
                     if time.monotonic() > deadline:
                         return False
         return True
 
-    def _note_record(self, record: Received) -> None:
-        new = Journey(record.id, record.type, record.aggregate_id, record.topic)
+    def _note_record(self, record: Received, aggregate: str | None) -> None:
+        new = Journey(record.id, record.type, aggregate, record.topic)
         journey = self._journeys.setdefault(record.id, new)
         if journey.sequence is None:
             journey.sequence, journey.created_at = record.sequence, record.occurred_at
@@ -247,7 +259,7 @@ class Tracer:
                 gap_command(site, sink.name, record.topic, record.partition),
             )
         elif self._members.get(sink.group) == 0:
-            why, fix = f"group {sink.group} has no member", start_command(site, sink.name, sink.topics)
+            why, fix = f"group {sink.group} has no member", start_command(site, sink.name)
         else:
             why, fix = f"the sink is behind in partition {record.partition}", site.command("status")
         journey.blockers.append(Blocker(stay.where, why, fix))

@@ -21,7 +21,7 @@ from relay.kafka import Cluster, TopicInfo, partitions_of
 from relay.outbox.table import Outbox
 from relay.queries import Queries, fragment
 from relay.tools.history import history_fragments
-from relay.tools.scan import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan
+from relay.tools.scan import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan, unwrapped_key
 from relay.tools.site import KnownSink, Site, Unreached, reaching
 from relay.tools.taken import taken_by
 
@@ -212,6 +212,7 @@ class Verifier:
         choosy = [
             (n, s) for n, (_, s) in enumerate(self._sinks) if s.settings.event_id or s.settings.event_types
         ]
+        wrapped = any(site.settings.outbox.key_format != "plain" for site in self._sites)
 
         def rows() -> Iterable[tuple[object, ...]]:
             for done, r in enumerate(scan(self._kafka, stretches)):
@@ -223,7 +224,8 @@ class Verifier:
                         "reading", [(number, r.topic, r.partition, r.offset, read.id, sink.wants(read.type))]
                     )
                 created = r.occurred_at and r.occurred_at.timestamp()
-                key = r.aggregate_id and r.aggregate_id[:1024]
+                key = unwrapped_key(r) if wrapped else r.aggregate_id
+                key = key and key[:1024]
                 yield r.topic, r.id, r.partition, r.offset, key, r.sequence, created, r.timestamp / 1000
 
         self._add("record", rows())
@@ -252,7 +254,13 @@ class Verifier:
                 if p in before and p[0] in infos and before[p].topic_id == infos[p[0]].id
             ),
         )
-        self._report.sinks.append(SinkCounts(site.name, sink.name, dict(self._ask("verdicts").fetchall())))
+        verdicts = dict(self._ask("verdicts").fetchall())
+        self._report.sinks.append(SinkCounts(site.name, sink.name, verdicts))
+        if "missing" in verdicts and sink.name not in site.settings.sinks:
+            self._report.notes.append(
+                f"Sink {sink.name} is not in these settings. If it sets event_types, event_id or start, "
+                "its events may only look missing: verify again with its settings file."
+            )
         ordered = ["disorder_in_sink"] if sink.settings.hold else []
         self._collect(f"sink {sink.name} in {site.name}", "missing_in_sink", "repeated_in_sink", *ordered)
 

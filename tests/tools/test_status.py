@@ -76,7 +76,7 @@ def test_status_explains_what_waits_when_nothing_runs(database, topics, topic, o
     assert {kind: finding.fix for kind, finding in found.items()} == {
         "backlog": "relay publish",
         "gap": f"relay offsets reset {sink} --to-earliest --topic {topic} --partition 0",
-        "no_members": f"relay sink {sink} --topic {topic}",
+        "no_members": f"relay sink {sink}  # with its own settings: --topic alone would run it without its handler",
         "stuck_saga": "relay saga list --status stuck",
         "overdue_saga": "relay run",
     }

@@ -1,7 +1,10 @@
 import shlex
 from contextlib import closing
 
+import pytest
+
 from relay.tools.trace import Tracer
+from relay.tools.verify import Scope, Verifier
 from tests.support.proxy import Proxy
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
@@ -75,10 +78,11 @@ def test_a_trace_explains_each_way_of_not_arriving(database, topics, topic, open
     assert [[blocker.fix for blocker in event.blockers] for event in found.events] == [
         [],
         ["relay replay a-skipped"],
-        [f"relay sink {sink} --topic {topic}"],
+        [f"relay sink {sink}  # with its own settings: --topic alone would run it without its handler"],
         ["relay replay a-lost"],
         ["relay publish"],
     ]
+    assert f"Sink {sink} is not in these settings" in Verifier([site], site.settings, Scope()).run().notes[0]
     newest = trace("a", site, limit=2)
     assert [event.event_id for event in newest.events] == ["a-lost", "a-pending"] and newest.notes
     assert trace("'; nobody %s", site).events == []
@@ -101,6 +105,26 @@ def test_events_that_no_outbox_has_are_found_in_kafka_and_in_the_sink(database, 
 
     site = open_site(database, sinks={by_payload: {"topics": [topic], "event_id": "payload.n"}})
     assert {stay.state for stay in trace("a2", site).events[0].sinks} == {"stored", "applied"}
+
+
+@pytest.mark.parametrize(
+    ("key_format", "key"),
+    [("connect", '"a"'), ("connect-schema", '{"schema":{"type":"string","optional":false},"payload":"a"}')],
+)
+def test_an_aggregate_is_known_by_its_id_under_connects_keys(
+    database, topics, topic, open_site, key_format, key
+):
+    sink = unique_name()
+    topics.produce(topic, [record("a3", 3, key=key), record("a2", 2, key=key)])
+    take(database, sink, topic, "a1", 0)
+    database.execute("UPDATE inbox_events SET aggregate_id = %s", [key])
+    set_offset(database, topics, sink, topic, 0)
+    site = open_site(database, outbox={"after_publish": "delete", "key_format": key_format})
+
+    found = trace("a", site).events
+    assert sorted((e.event_id, e.aggregate_id) for e in found) == [("a1", "a"), ("a2", "a"), ("a3", "a")]
+    [faults] = Verifier([site], site.settings, Scope()).run().faults
+    assert [(faults.kind, f.event_id, f.aggregate_id) for f in faults.listed] == [("out_of_order", "a2", "a")]
 
 
 def test_a_trace_goes_on_without_kafka(database, topic):
