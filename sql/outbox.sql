@@ -18,14 +18,28 @@ AND ((SELECT NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbo
 -- name: ready
 {unheld} AND {order} > coalesce({floors}[l.lane + 1], {bottom});
 
+-- name: plain_address
+o.ctid::text;
+
+-- name: plain_is_at
+o.ctid = wanted.ctid;
+
+-- name: partitioned_address
+-- Rows of two partitions can share both a ctid and an order value, which need not be unique.
+(o.ctid::text || '@' || o.tableoid::text);
+
+-- name: partitioned_is_at
+o.ctid = split_part(wanted.ctid, '@', 1)::tid AND o.tableoid = split_part(wanted.ctid, '@', 2)::oid;
+
 -- name: is_wanted
--- A ctid alone may by now be another row's, or another partition's. The subtraction hides the order from the
--- lane index, which a planner that believes the table empty would scan whole for every row.
-o.ctid = wanted.ctid AND {order} - 0 = wanted.id;
+-- An address alone may by now be another row's. The subtraction hides the order from the lane index, which a
+-- planner that believes the table empty would scan whole for every row.
+{is_at} AND {order} - 0 = wanted.id;
 
 -- name: relaxed_commit
--- A mark that a crash loses only repeats its event.
+-- A mark that a crash loses only repeats its event. One that a constraint refuses must fail before the commit.
 SET LOCAL synchronous_commit = off;
+SET CONSTRAINTS ALL IMMEDIATE;
 
 -- name: claim
 -- Only lanes with work are locked, so an idle poll writes nothing.
@@ -43,15 +57,15 @@ SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR 
 -- name: read
 -- A statement of its own, so that it sees what the lanes' last holders settled. It skips no row and locks
 -- none. A heavy row comes without its fields, for `read_heavy`.
-SELECT {order}, o.relay_ctid::text, o.relay_contended, {light_fields}
+SELECT {order}, o.relay_ctid, o.relay_contended, {light_fields}
 FROM unnest(%(lanes)s::int[]) AS l(lane)
 CROSS JOIN LATERAL (
-    SELECT o.*, o.ctid AS relay_ctid, o.xmax <> '0' AS relay_contended, {weight} <= {light_bytes} AS relay_light
+    SELECT o.*, {address} AS relay_ctid, o.xmax <> '0' AS relay_contended, {weight} <= {light_bytes} AS relay_light
     FROM {table} o WHERE {ready} ORDER BY {order} LIMIT %(limit)s
 ) o;
 
 -- name: oldest
-SELECT {order}, o.ctid::text FROM (SELECT %(lane)s::int) AS l(lane), {table} o WHERE {ready} ORDER BY 1 LIMIT 1;
+SELECT {order}, {address} FROM (SELECT %(lane)s::int) AS l(lane), {table} o WHERE {ready} ORDER BY 1 LIMIT 1;
 
 -- name: read_heavy
 -- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
@@ -64,9 +78,9 @@ WITH RECURSIVE taken AS (
                             + coalesce(octet_length(next.key), 0), next.*
     FROM taken
     LEFT JOIN LATERAL (
-        SELECT {order}, o.ctid::text, o.xmax <> '0', {fields}
-        FROM {table} o
-        WHERE o.ctid = (%(ctids)s::tid[])[place + 1]
+        SELECT {order}, {address}, o.xmax <> '0', {fields}
+        FROM (SELECT (%(ctids)s::{addresses})[place + 1]) AS wanted(ctid), {table} o
+        WHERE {is_at}
           AND CASE WHEN {pending} THEN {order} END = (%(ids)s::bigint[])[place + 1]
         LIMIT 1
     ) next ON true
@@ -75,14 +89,14 @@ WITH RECURSIVE taken AS (
 SELECT id, ctid, contended, {field_names} FROM taken WHERE place > 0 ORDER BY place;
 
 -- name: unlocked
-SELECT o.ctid::text, {order} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+SELECT {address}, {order} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
 JOIN {table} o ON {is_wanted}
 FOR {lock_strength} OF o SKIP LOCKED;
 
 -- name: mark
 -- Returns the rows that it settled, and those that a trigger kept pending.
 WITH marked AS (
-    UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+    UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
     WHERE {is_wanted}
     RETURNING {pending} AS pending
 )
@@ -90,14 +104,14 @@ SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pendi
 
 -- name: delete
 WITH deleted AS (
-    DELETE FROM {table} o USING unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+    DELETE FROM {table} o USING unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
     WHERE {is_wanted}
     RETURNING true
 )
 SELECT count(*), 0 FROM deleted;
 
 -- name: untouched
-SELECT count(*) FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
+SELECT count(*) FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
 JOIN {table} o ON {is_wanted};
 
 -- name: hold
@@ -106,7 +120,7 @@ INSERT INTO {schema}.outbox_holds AS h
 SELECT {outbox}, {hold}, {lane}, {order}, wanted.state, left({topic}, 300), wanted.partition,
        left({aggregate_id}, 1024), left({event_id}, 1024), wanted.error, wanted.attempts,
        clock_timestamp() + wanted.delay * interval '1 second'
-FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[], %(states)s::text[], %(partitions)s::int[], %(errors)s::text[],
+FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[], %(states)s::text[], %(partitions)s::int[], %(errors)s::text[],
             %(attempts)s::int[], %(delays)s::float8[]) AS wanted(ctid, id, state, partition, error, attempts, delay)
 JOIN {table} o ON {is_wanted}
 ON CONFLICT (outbox, hold) DO UPDATE
@@ -127,10 +141,25 @@ WHERE outbox = {outbox} AND lane = %(lane)s AND retry_at <= now() ORDER BY retry
 SELECT h.hold, h.attempts, head.*
 FROM {schema}.outbox_holds h
 LEFT JOIN LATERAL (
-    SELECT {order}, o.ctid::text FROM {table} o
+    SELECT {order}, {address} FROM {table} o
     WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1
 ) head ON true
 WHERE h.outbox = {outbox} AND h.hold = ANY (%(holds)s::bytea[]);
+
+-- name: wake_orphans
+-- Looks at one page of holds, and returns its last. A hold whose retries are over and whose row was changed or
+-- deleted in SQL has no event that an operator could retry, so it is made due.
+WITH page AS MATERIALIZED (
+    SELECT ctid AS address, hold, lane, head, state = 'parked' AND retry_at IS NULL AS at_rest
+    FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold > %(after)s ORDER BY hold LIMIT %(limit)s
+), woken AS (
+    UPDATE {schema}.outbox_holds SET retry_at = now()
+    WHERE ctid = ANY (ARRAY(
+        SELECT address FROM page h
+        WHERE at_rest AND (SELECT true FROM {table} o
+                           WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1) IS NULL))
+)
+SELECT hold FROM page OFFSET %(limit)s - 1;
 
 -- name: destinations
 -- One hold for each topic and partition that events wait for, by skipping along the index.
@@ -197,7 +226,8 @@ WHERE outbox = {outbox} AND generation = %(generation)s;
 -- name: backlog
 -- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense.
 SELECT coalesce(sum(CASE WHEN sample.count < {sample} THEN sample.count
-                         ELSE sample.count * (newest.id - sample.first + 1.0) / (sample.last - sample.first + 1.0)
+                         ELSE sample.count * (greatest(newest.id, sample.last) - sample.first + 1.0)
+                                           / (sample.last - sample.first + 1.0)
                     END), 0)::bigint,
        greatest(date_part('epoch', now() - min(sample.oldest)), 0)
 FROM generate_series(0, {last_lane}) AS l(lane)
@@ -206,9 +236,10 @@ CROSS JOIN LATERAL (
     FROM (SELECT {order} AS id, {created_at} AS created_at FROM {table} o
           WHERE {lane} = l.lane AND {pending} ORDER BY 1 LIMIT {sample}) oldest_rows
 ) sample
-CROSS JOIN LATERAL (
-    SELECT {order} AS id FROM {table} o WHERE {lane} = l.lane AND {pending} ORDER BY 1 DESC LIMIT 1
-) newest;
+LEFT JOIN LATERAL (
+    SELECT {order} AS id FROM {table} o
+    WHERE {lane} = l.lane AND {pending} AND {order} < 9223372036854775807 ORDER BY 1 DESC LIMIT 1
+) newest ON true;
 
 -- name: parked
 SELECT count(*), coalesce(date_part('epoch', now() - min(since)), 0), array_agg(DISTINCT lane)

@@ -11,7 +11,7 @@ BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
 
 -- name: list
 DECLARE chosen NO SCROLL CURSOR FOR
-SELECT {lane}, {order}, o.ctid::text, left({event_id}, 1024), left({topic}, 300), left({aggregate_id}, 1024),
+SELECT {lane}, {order}, {address}, left({event_id}, 1024), left({topic}, 300), left({aggregate_id}, 1024),
        left({event_type}, 1024)
 FROM {table} o WHERE {chosen} ORDER BY 1, 2;
 
@@ -21,8 +21,8 @@ FETCH {batch} FROM chosen;
 -- name: unmark
 -- Returns how many rows, and the holds whose event now has an older one before it.
 WITH unmarked AS (
-    UPDATE {table} o SET {unmark} FROM unnest(%(ctids)s::tid[], %(ids)s::bigint[]) AS wanted(ctid, id)
-    WHERE o.ctid = wanted.ctid AND {order} = wanted.id AND {published}
+    UPDATE {table} o SET {unmark} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
+    WHERE {is_wanted} AND {published}
     RETURNING {order} AS id, {hold} AS hold
 )
 SELECT count(*), array_agg(DISTINCT u.hold) FILTER (

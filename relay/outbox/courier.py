@@ -5,6 +5,7 @@ from collections.abc import Collection
 from operator import itemgetter
 from threading import Event
 
+import psycopg
 import structlog
 
 from relay import metrics
@@ -21,6 +22,9 @@ from relay.outbox.wire import Encoder, Row, Stop, aggregate_of
 log = structlog.get_logger()
 
 _LOGGED_STOPS = 5
+# What a constraint or a trigger raises against a row's mark, and how many such rows one batch looks for.
+_REFUSALS = (psycopg.IntegrityError, psycopg.DataError, psycopg.errors.RaiseException)
+_MOST_REFUSED = 20
 
 
 class NewTopics(Exception):
@@ -36,6 +40,7 @@ class Courier(OutboxLink):
         self._routes, self._label = routes, settings.outbox.table
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
+        self._was_refused = False
 
     def opened(self) -> None:
         self.outbox.check_writable(self._link.conn)
@@ -101,9 +106,40 @@ class Courier(OutboxLink):
         return delivery
 
     def settle(self, conn: Connection, delivery: Delivery, attempts: dict[int, int] | None = None) -> None:
-        if delivery.acknowledged:
-            self.outbox.settle(conn, delivery.acknowledged)
+        """`attempts` is given for rows that are the heads of holds."""
+        if delivery.acknowledged and (attempts or self._was_refused):
+            self._settle_or_park(conn, delivery, held=bool(attempts))
+            self._was_refused = False
+        elif delivery.acknowledged:
+            try:
+                self.outbox.settle(conn, delivery.acknowledged)
+            except _REFUSALS:
+                self._was_refused = True  # only the next batch pays for savepoints
+                raise
         self.outbox.hold(conn, delivery.stops, attempts or {})
+
+    def _settle_or_park(self, conn: Connection, delivery: Delivery, held: bool) -> None:
+        """Finds the rows that cannot be settled by halving. If no row can, the table is at fault: an outage."""
+        sent = sorted(delivery.acknowledged, key=itemgetter(0))
+        rows = sorted(sent + [row for row, _ in delivery.stops], key=itemgetter(0))
+        parts, delivery.acknowledged = [sent], []
+        refusals: list[psycopg.Error] = []
+        while parts and len(refusals) < _MOST_REFUSED:
+            part = parts.pop()
+            try:
+                with conn.transaction():
+                    self.outbox.settle(conn, part)
+                delivery.acknowledged += part
+            except _REFUSALS as error:
+                if half := len(part) // 2:
+                    parts += [part[half:], part[:half]]
+                    continue
+                refusals.append(error)
+                why = f"it reached Kafka, but its row cannot be settled: {error.diag.message_primary!s:.500}"
+                delivery.stops.append((part[0], Stop("parked", f"{why}. Mend it in SQL")))
+        if not (delivery.acknowledged or held):
+            raise refusals[0]
+        delivery.stops = first_stops(rows, delivery)
 
     def report(self, delivery: Delivery) -> None:
         """Follows the commit. Raises KafkaUnavailable if the producer itself failed."""

@@ -2,6 +2,7 @@
 
 import difflib
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Event
 
@@ -26,6 +27,8 @@ _SHORT_PROBE = 1.0
 _LANE_REST = 0.2
 _QUIET_PROBES = 3
 _RELEASED_AT_ONCE = 50_000
+_ORPHAN_PAGE = 500
+_ORPHAN_INTERVAL = 5.0
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Retrier:
         self._settings, self._routes, self._stopping = settings, routes, stopping
         self._courier = Courier(settings, routes, stopping)
         self._waits: dict[Partition, _Wait] = {}
+        self._checked_up_to, self._next_check = b"", 0.0
 
     def has_given_up_for_now(self) -> bool:
         """Whether each destination that events wait for has failed several probes, with Kafka answering."""
@@ -51,6 +55,7 @@ class Retrier:
     def step(self) -> float:
         conn = self._courier.connect()
         outbox = self._courier.outbox
+        self._wake_orphans(conn)
         with conn.atomic(outbox.begin):
             lanes = [lane for (lane,) in conn.run(outbox.queries["due_lanes"])]
             waiting = {(topic, part): rest for topic, part, *rest in conn.run(outbox.queries["destinations"])}
@@ -71,6 +76,14 @@ class Retrier:
             if time.monotonic() < until and not self._stopping.is_set():
                 self._try_heads(conn, lane)
         return 0.1 if lanes or any(wait.attempts < 5 for wait in self._waits.values()) else _IDLE
+
+    def _wake_orphans(self, conn: Connection) -> None:
+        if time.monotonic() < self._next_check:
+            return
+        self._next_check, outbox = time.monotonic() + _ORPHAN_INTERVAL, self._courier.outbox
+        with suppress(psycopg.errors.LockNotAvailable), conn.atomic(outbox.begin):
+            last = conn.value(outbox.queries["wake_orphans"], after=self._checked_up_to, limit=_ORPHAN_PAGE)
+            self._checked_up_to = last or b""
 
     def _probe(
         self, conn: Connection, destination: Partition, wait: _Wait, lane: int, hold: bytes, why: str

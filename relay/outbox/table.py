@@ -51,8 +51,11 @@ class Outbox:
         }
 
     @classmethod
-    def open(cls, conn: Connection, settings: Settings) -> "Outbox":
-        """Raises ConfigError unless the table can be read as the settings describe it."""
+    def open(cls, conn: Connection, settings: Settings, *, again: bool = False) -> "Outbox":
+        """Raises ConfigError unless the table can be read as the settings describe it.
+
+        When it is opened `again`, a row without an order value is no history but one bad event, to be parked.
+        """
         require_migrated(conn, settings.database)
         outbox = cls(conn, settings, map_outbox(conn, settings))
         mapping, table = outbox.mapping, outbox.mapping.table
@@ -64,7 +67,7 @@ class Outbox:
             if not (indexed and conn.value(outbox.queries["is_registered"])):
                 raise ConfigError(f"{table} is not set up for these settings. Run `relay migrate` with them.")
             with conn.atomic(outbox.begin):
-                unordered = conn.value(outbox.queries["has_unordered_rows"])
+                unordered = not again and conn.value(outbox.queries["has_unordered_rows"])
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise _unusable(outbox, error) from None
         if unordered:
@@ -193,10 +196,14 @@ class Outbox:
             compose("{value} AS {name}", value=v, name=sql.Identifier(n)) for n, v in mapping.fields.items()
         ]
         layout = sql.Composed([mapping.hold, mapping.index_definition]).as_bytes()
+        kind = "partitioned" if mapping.table.partitioned else "plain"
         parts: dict[str, sql.Composable] = {
             "schema": schema_of(self._settings.database),
             "table": mapping.table.identifier,
             "outbox": sql.Literal(self.name),
+            "address": fragment("outbox", f"{kind}_address"),
+            "addresses": compose("text[]" if mapping.table.partitioned else "tid[]"),
+            "is_at": fragment("outbox", f"{kind}_is_at"),
             "order": mapping.order,
             "lane": mapping.lane,
             "pending": mapping.pending,
@@ -240,13 +247,15 @@ class OutboxLink:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._link = Link(settings.database)
+        self._was_open = False
 
     def connect(self) -> Connection:
         if not self._link.is_open:
             self._link.close()
             try:
-                self.outbox = Outbox.open(self._link.conn, self._settings)
+                self.outbox = Outbox.open(self._link.conn, self._settings, again=self._was_open)
                 self.opened()
+                self._was_open = True
             except BaseException:
                 self._link.close()
                 raise

@@ -19,7 +19,7 @@ Partition = tuple[str, int]
 # Plain tuples, because a backlog makes a hundred thousand of each in a second.
 Row = tuple[
     int,  # 0 the order value
-    bytes,  # 1 ctid
+    bytes,  # 1 ctid, with its partition if the table has them
     bool,  # 2 another transaction may have locked it
     bytes,  # 3 topic
     bytes | None,  # 4 key

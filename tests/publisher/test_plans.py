@@ -137,6 +137,7 @@ def test_the_retriers_poll_reads_one_hold_for_each_destination(table):
     table.assert_reads("due_lanes", 1)
     table.assert_reads("due_holds", 1, lane=3)
     table.assert_reads("destinations", 4)
+    table.assert_reads("wake_orphans", 2 * 50, after=b"", limit=50)
 
 
 def test_a_retry_reads_only_its_holds(table):

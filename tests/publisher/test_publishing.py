@@ -12,7 +12,7 @@ import pytest
 
 from relay.errors import Unavailable
 from relay.outbox.courier import Courier
-from relay.outbox.producer import RoundProducer
+from relay.outbox.producer import UNCONFIRMED, RoundProducer
 from relay.sandbox import Kafka, free_port
 from tests.publisher.rig import INSERT, assert_in_outbox_order, holds, ids, insert, insert_many, pending
 from tests.support.checker import check_topic
@@ -172,6 +172,13 @@ def test_a_round_that_cannot_be_queued_whole_is_not_sent_at_all(rig, topics, top
     assert errors.keys() == {(topic, 0), (topic, 99)}
     assert producer.send({(topic, 0): [record]}, 30) == {}
     assert topics.count(topic) == 2
+
+
+def test_a_round_that_costs_the_client_is_the_last_even_if_it_was_stored(rig, topic, monkeypatch):
+    flush = RoundProducer._flush
+    monkeypatch.setattr(RoundProducer, "_flush", lambda *arguments: flush(*arguments) or UNCONFIRMED)
+    producer = RoundProducer(rig.settings, Event())
+    assert producer.send({(topic, 0): [(b"value", b"key", [], 10, None)]}, 30) == {(topic, 0): UNCONFIRMED}
 
 
 def test_the_application_does_not_wait_for_a_batch_in_flight(rig, database, topics, topic, before_sending):
