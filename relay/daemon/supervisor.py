@@ -15,6 +15,7 @@ from relay.daemon import http
 from relay.daemon.probes import probes
 from relay.daemon.systemd import Notifier
 from relay.errors import EXIT_ATTENTION, EXIT_FAILURE, RelayError, describe
+from relay.inbox.protocols import half_poll_interval
 from relay.kafka import Cluster
 from relay.loop import Delegating, Loop, Outage, Service
 
@@ -104,6 +105,7 @@ class Supervisor:
             settings.database.timeout,
             settings.outbox.produce_timeout,
             *(s.handler_timeout for s in settings.sinks.values()),
+            *(min(s.batch_time, half_poll_interval(settings)) for s in settings.sinks.values()),
         )
         self._stall = max(_SHORTEST_STALL, 3 * max(waits))
 

@@ -2,8 +2,8 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
@@ -70,6 +70,7 @@ class Writer:
         self.hurry = Event()  # ends the batch after the event in hand
         # A batch handler cannot be interrupted, so batches start small and grow while they stay in time.
         self._most_events = 1 if self._sink.python_batch else self._sink.batch_size
+        self._fewer_retries: int | None = None  # its own limit, so that a failing retry slows no batch
         self._topics_checked = 0.0
         self._abandoned = False
 
@@ -123,7 +124,8 @@ class Writer:
             with suppress(StartAgain), conn.atomic(self._begin):
                 any_aside = self._lock_offsets(conn, batch.starts)
                 known, holds = self._holds.lock(conn, events) if any_aside else (set(), set())
-                outcome = self._applier.apply(conn, events, known, set(holds), out_of_time)
+                with self._fewer_after_failure(len(events)):
+                    outcome = self._applier.apply(conn, events, known, set(holds), out_of_time)
                 parked = self._holds.set_aside(conn, outcome.aside, holds) if outcome.aside else []
                 if self._abandoned:
                     raise Unavailable("the sink is stopping")
@@ -143,12 +145,13 @@ class Writer:
     def look_after(self, positions: dict[Partition, Position]) -> bool:
         """Retries the holds that are due, and notices a restore. Returns whether any hold was due."""
         conn, out_of_time = self.connect(), self._timer()
+        most = self._fewer_retries or self._most_events
+        self._fewer_retries = max(most // 4, 1)  # stays only if this try fails
         while True:
             with suppress(StartAgain), conn.atomic(self._begin):
-                retried = self._holds.retry(
-                    conn, self._applier, self._most_events, self._sink.batch_bytes, out_of_time
-                )
+                retried = self._holds.retry(conn, self._applier, most, self._sink.batch_bytes, out_of_time)
                 break
+        self._fewer_retries = None
         if retried:
             self._report(*retried)
         stored = self.offsets.stored(conn)
@@ -156,6 +159,17 @@ class Writer:
             raise OffsetsMoved
         self._check_topics(positions, _IDLE_TOPIC_ID_TRUST)
         return retried is not None
+
+    @contextmanager
+    def _fewer_after_failure(self, tried: int) -> Iterator[None]:
+        """A batch's size can be the cause of a timeout or a deadlock, and the same batch would fail for ever."""
+        try:
+            yield
+        except StartAgain:
+            raise
+        except Exception:
+            self._most_events = max(tried // 4, 1)
+            raise
 
     def _timer(self) -> Callable[[], bool]:
         deadline = time.monotonic() + self._batch_time
