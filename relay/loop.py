@@ -62,10 +62,6 @@ class Outage:
         self._logged: dict[str, float] = {}
         metrics.OUTAGE.labels(loop).set(0)
 
-    @property
-    def active(self) -> bool:
-        return self._failures > 0
-
     def failed(self, error: Exception) -> float:
         """Returns the seconds to back off, or raises an error that waiting cannot mend."""
         if isinstance(error, RelayError) and not (self._has_worked and isinstance(error, ConfigError)):

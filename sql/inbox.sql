@@ -34,6 +34,11 @@ DELETE FROM {table} WHERE consumer_name = {sink} AND event_id = ANY (%(ids)s::te
 SELECT id FROM unnest(%(ids)s::text[]) AS id_of(id)
 WHERE (SELECT true FROM {table} WHERE consumer_name = {sink} AND event_id = id_of.id);
 
+-- name: had_handler
+-- Judges by one record: only a handler's are processed as they are received, and have no headers.
+SELECT processed_at = received_at AND headers IS NULL AND kafka_topic IS NOT NULL
+FROM {table} WHERE consumer_name = {sink} ORDER BY event_id DESC LIMIT 1;
+
 -- name: guard
 -- A cursor WITH HOLD is run to its end by COMMIT. This one fails, so no COMMIT succeeds until it is closed.
 DECLARE relay_guard NO SCROLL CURSOR WITH HOLD FOR

@@ -98,6 +98,12 @@ class Writer:
                 ) from None
             if self._handler:
                 self._handler.check(conn)
+            elif self._sink.model_fields_set <= {"topics"} and conn.value(self._queries["had_handler"]):
+                raise ConfigError(
+                    f"Sink {self._name} has run with a handler, which would never get the events stored now. "
+                    "Start it with the settings that name the handler. To store its events from now on, "
+                    f'set sinks.{self._name}.format = "json".'
+                )
         conn.deadline = self._sink.handler_timeout
 
     def close(self) -> None:

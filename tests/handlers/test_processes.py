@@ -319,3 +319,18 @@ def test_one_command_covers_the_outbox_and_a_sink_unless_told_which(relay, datab
     assert database.column("SELECT subject FROM relay.audit") == ["o3"]
     assert database.value("SELECT count(*) FROM relay.outbox_holds") == 0
     assert database.column("SELECT event_id FROM relay.sink_events WHERE hold IS NOT NULL") == ["s1"]
+
+
+def test_a_sink_that_had_a_handler_does_not_start_without_it(relay, database, topics, topic):
+    database.execute(EFFECTS)
+    sink, statement = unique_name(), relay.workspace.write("note.sql", NOTE)
+    command = "sink", sink, "--topic", topic, "--drain"
+    topics.produce(topic, [{"key": "a", "value": "{}", "headers": {"id": "1"}}])
+    relay.run(*command, database=database, settings={"sinks": {sink: {"sql": statement}}})
+    topics.produce(topic, [{"key": "a", "value": "{}", "headers": {"id": "2"}}])
+
+    assert "has run with a handler" in relay.run(*command, database=database, expect=78).stderr
+    assert database.column("SELECT event_id FROM inbox_events") == ["1"]
+
+    relay.run(*command, database=database, settings={"sinks": {sink: {"format": "json"}}})
+    assert database.column("SELECT event_id FROM inbox_events WHERE processed_at IS NULL") == ["2"]
