@@ -25,8 +25,9 @@ convert_to({value}, {encoding});
 ({value} #>> {path}::text[]);
 
 -- name: readable_json
--- The json type stores escapes that its own operators refuse: NUL and half surrogates.
-regexp_replace({value}::text,
+-- The json type stores escapes that its own operators refuse: NUL and half surrogates. Escaped backslashes
+-- are spelled another way first, so that every backslash left starts an escape.
+regexp_replace(replace({value}::text, E'\\\\', E'\\u005c'),
     E'\\\\u0000|\\\\ud[89ab][0-9a-f][0-9a-f](?!\\\\ud[c-f])|(?<!\\\\ud[89ab]..)\\\\ud[c-f][0-9a-f][0-9a-f]',
     E'\\\\ufffd', 'gi')::json;
 

@@ -139,7 +139,7 @@ def test_a_topic_map_a_json_key_header_columns_and_deletion(relay, empty_databas
         header_columns = {{tenant-id = "tenant"}}
         columns = {{topic = "route", aggregate_id = "doc", payload = "doc", headers = "meta", created_at = "at"}}"""
     migrate(database, toml)
-    document = '{"order":  {"id": 17}, "odd": "\\u0000"}'
+    document = r'{"order":  {"id": 17}, "odd": ["\u0000", "\\ud800\udc00", "\ud800", "\\u0000"]}'
     database.execute(
         "INSERT INTO outbox (kind, route, doc, meta, tenant, at) VALUES "
         """('Order Placed', NULL, %s, '{"a": "b"}', 7, 1700000000123), ('Order Placed', %s, '{}', NULL, NULL, NULL)""",
