@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from relay.loop import Delegating, Loop, Outage, Service
 
 log = structlog.get_logger()
 
-_TICK = 0.1
+_TICK = 0.2
 _SHORTEST_STALL = 90.0
 _EXIT_TIME = 5.0
 
@@ -116,6 +117,8 @@ class Supervisor:
         metrics.start_process()
         http.serve(self._settings, health=self._stalled_loops, readiness=self._silent_servers)
         _calm_the_collector()
+        # A thread that has its answer from a server waits this long for one that is computing.
+        sys.setswitchinterval(0.001)
         watch = _Drain("drain", self._services)
         if drain:
             self._workers.append(self._runner(watch, Event()))

@@ -23,6 +23,7 @@ from relay.loop import Outage
 log = structlog.get_logger()
 
 _POLL = 0.1
+_HEAD_START = 0.25
 _COMMIT_INTERVAL = 0.5
 _UPKEEP_INTERVAL = 1.0
 _FULL_BEFORE_PAUSE = 1.0
@@ -129,7 +130,11 @@ class Sink:
             surplus = max(self._fill(member) - 1, 0)
             member.buffer, member.buffer_bytes = [], 0
             finish = partial(self._written, member, batch)
+            writer.sent.clear()
             self._job = _Job(submit(writer.write, batch), finish, batch, surplus)
+            self._job.future.add_done_callback(lambda _: writer.sent.set())
+            # Reading the next batch now would take the interpreter from the writer, and idle the database.
+            writer.sent.wait(_HEAD_START)
 
     def _finish_job(self, member: Member) -> None:
         if self._job is None or not self._job.future.done():

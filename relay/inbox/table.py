@@ -1,5 +1,6 @@
 """The inbox table: one row for each event that a sink has taken."""
 
+from collections.abc import Callable
 from operator import attrgetter
 
 from psycopg import sql
@@ -43,6 +44,7 @@ def positions(events: list[Received]) -> dict[str, object]:
 class Inbox:
     def __init__(self, queries: Queries, *, stores: bool, as_bytes: bool) -> None:
         self._queries, self._stores = queries, stores
+        self.on_send: Callable[[], None] = lambda: None
         self._pack = byteas if as_bytes else encoded_texts
 
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
@@ -52,6 +54,7 @@ class Inbox:
         if self._stores:
             values["contents"] = self._pack([event.raw for event in events])
             values["headers"] = encoded_texts([to_json(event.headers) for event in events])
+        self.on_send()
         new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))
         if new is None:
             return events

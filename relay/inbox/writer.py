@@ -67,6 +67,7 @@ class Writer:
         self._begin = opening(timeout, lock=min(timeout / 2, 5))
         self.reader = Reader(self._sink)
         self.offsets = Offsets(settings, sink, cluster)
+        self.sent = Event()  # the database has the batch, and the interpreter is free
         self.hurry = Event()  # ends the batch after the event in hand
         # A batch handler cannot be interrupted, so batches start small and grow while they stay in time.
         self._most_events = 1 if self._sink.python_batch else self._sink.batch_size
@@ -87,6 +88,7 @@ class Writer:
     def _open(self, conn: Connection) -> None:
         self._queries = sink_queries(self._settings, self._name, open_inbox(conn, self._settings))
         self._applier = Applier(self._sink, self._queries, self.reader, self._handler)
+        self._applier.inbox.on_send = self.sent.set
         self._holds = Holds(self._queries, self.reader, self._settings.retry)
         with conn.atomic(self._begin):
             try:
