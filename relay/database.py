@@ -80,6 +80,11 @@ class Connection(psycopg.Connection[TupleRow]):
                 f"a handler cannot {action}: the sink ends the batch's transaction"
             )
 
+    def keep_plans(self) -> None:
+        """Prepares statements that repeat, unless a pooler stands between: it reports a pid of its own."""
+        if self.value(SESSION["backend"]) == self.info.backend_pid:
+            self.prepare_threshold = 2
+
     def run(self, query: bytes, /, **parameters: object) -> psycopg.Cursor[TupleRow]:
         return psycopg.Cursor(self, row_factory=tuple_row).execute(query, parameters)
 
@@ -117,7 +122,7 @@ def opening(timeout: float, *, idle: float = 0, lock: float = 0, index_plans: bo
 def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
     """Reads the secrets afresh. A `patient` connection waits for a statement however long it takes."""
     parameters: dict[str, Any] = {**_DEFAULTS, **connection_parameters(settings), "client_encoding": "UTF8"}
-    # Prepared statements break behind older poolers, and their generic plans can scan a table's history.
+    # Prepared statements break behind older poolers: see `keep_plans`.
     try:
         conn = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
     except psycopg.Error as error:

@@ -48,7 +48,7 @@ FROM {schema}.lanes l
 CROSS JOIN LATERAL (SELECT {order} AS id FROM {table} o WHERE {ready} ORDER BY 1 LIMIT 1) oldest
 WHERE l.outbox = {outbox}
 ORDER BY oldest.id
-LIMIT {lanes}
+LIMIT %(lanes)s
 FOR UPDATE OF l SKIP LOCKED;
 
 -- name: lock_lane
@@ -126,6 +126,9 @@ JOIN {table} o ON {is_wanted}
 ON CONFLICT (outbox, hold) DO UPDATE
 SET (head, state, partition, error, attempts, retry_at) =
     (excluded.head, excluded.state, excluded.partition, excluded.error, excluded.attempts, excluded.retry_at);
+
+-- name: any_hold
+SELECT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox});
 
 -- name: due_lanes
 SELECT DISTINCT lane FROM (
@@ -224,21 +227,25 @@ UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::b
 WHERE outbox = {outbox} AND generation = %(generation)s;
 
 -- name: backlog
--- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense.
+-- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense. Floors spare it the
+-- dead index entries, unless held rows may lie below them.
 SELECT coalesce(sum(CASE WHEN sample.count < {sample} THEN sample.count
                          ELSE sample.count * (greatest(newest.id, sample.last) - sample.first + 1.0)
                                            / (sample.last - sample.first + 1.0)
                     END), 0)::bigint,
        greatest(date_part('epoch', now() - min(sample.oldest)), 0)
-FROM generate_series(0, {last_lane}) AS l(lane)
+FROM (SELECT lane, coalesce(CASE WHEN NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox})
+                                 THEN {floors}[lane + 1] END, {bottom}) AS floor
+      FROM generate_series(0, {last_lane}) AS lane OFFSET 0) l
 CROSS JOIN LATERAL (
     SELECT count(*), min(id)::numeric AS first, max(id)::numeric AS last, min(created_at) AS oldest
     FROM (SELECT {order} AS id, {created_at} AS created_at FROM {table} o
-          WHERE {lane} = l.lane AND {pending} ORDER BY 1 LIMIT {sample}) oldest_rows
+          WHERE {lane} = l.lane AND {pending} AND {order} > l.floor ORDER BY 1 LIMIT {sample}) oldest_rows
 ) sample
 LEFT JOIN LATERAL (
     SELECT {order} AS id FROM {table} o
-    WHERE {lane} = l.lane AND {pending} AND {order} < 9223372036854775807 ORDER BY 1 DESC LIMIT 1
+    WHERE {lane} = l.lane AND {pending} AND {order} > l.floor AND {order} < 9223372036854775807
+    ORDER BY 1 DESC LIMIT 1
 ) newest ON true;
 
 -- name: parked

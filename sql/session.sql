@@ -16,6 +16,13 @@ SET LOCAL enable_sort = off;
 SET LOCAL enable_hashjoin = off;
 SET LOCAL enable_mergejoin = off;
 SET LOCAL max_parallel_workers_per_gather = 0;
+SET LOCAL plan_cache_mode = force_generic_plan;
+
+-- name: snapshot
+SELECT pg_current_snapshot()::text;
+
+-- name: backend
+SELECT pg_backend_pid();
 
 -- name: ping
 SELECT NOT pg_is_in_recovery();

@@ -31,6 +31,16 @@ class Floors:
         self._samples: deque[_Sample] = deque(maxlen=64)
         self._horizon = BOTTOM
         self._next_sweep = 0.0
+        self._behind = True  # some lane has a ready row below the horizon
+
+    def may_rise(self, conn: Connection) -> bool:
+        """One cheap question, which is all that an idle relay asks between sweeps."""
+        if self._behind or time.monotonic() >= self._next_sweep:
+            return True
+        return conn.run(self._outbox.queries["sequence_state"]).fetchone() not in (
+            (self._horizon, self._basis),
+            (None, self._basis),
+        )
 
     def raise_floors(self, conn: Connection) -> None:
         self._advance_horizon(conn)
@@ -41,6 +51,7 @@ class Floors:
             [(generation, basis, stored, valid, possible)] = conn.run(
                 queries["possible_floors"], horizon=self._horizon, sweep=sweep
             )
+            self._behind = min(possible) < self._horizon
             current = valid or [BOTTOM] * LANES
             moves = [new - old for new, old in zip(possible, current, strict=True)]
             worthwhile = min(moves) < 0 or max(moves) >= _WORTH_WRITING or (stored and valid is None)

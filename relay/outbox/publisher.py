@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from relay.config import Settings
-from relay.database import Connection
+from relay.database import SESSION, Connection
 from relay.outbox.courier import Courier, NewTopics
 from relay.outbox.mapping import LANES
 from relay.outbox.routes import Routes
@@ -14,6 +14,7 @@ from relay.outbox.wire import Row, Stop
 
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1
+_SPARE_POLL = 0.5
 # How often a batch is put down to learn about its topics. After that, it goes without the ones still unknown.
 _LESSONS = 3
 
@@ -25,17 +26,23 @@ class Pace:
     last_work: float = field(default_factory=time.monotonic)
     last_empty_poll: float = 0.0
 
-    def until_next_poll(self) -> float:
+    @property
+    def idle(self) -> bool:
+        return self.last_empty_poll - self.last_work >= 10 * _IDLE_POLL
+
+    def until_next_poll(self, spare: bool) -> float:
+        """While idle, a `spare` worker only looks now and then whether the first still polls."""
         if self.last_work > self.last_empty_poll:
             return 0.0
-        now = time.monotonic()
         interval = min(max((self.last_empty_poll - self.last_work) / 10, _BUSY_POLL), _IDLE_POLL)
-        return max(self.last_empty_poll + interval - now, 0.0)
+        wait = max(self.last_empty_poll + interval - time.monotonic(), 0.0)
+        return _SPARE_POLL if wait and spare and self.idle else wait
 
 
 class Publisher:
-    def __init__(self, name: str, settings: Settings, routes: Routes, pace: Pace, stopping: Event) -> None:
-        self.name = name
+    def __init__(self, number: int, settings: Settings, routes: Routes, pace: Pace, stopping: Event) -> None:
+        self.name, self._spare = f"publisher-{number}", number > 1
+        self._snapshot: str | None = None
         self._routes, self._pace = routes, pace
         self._courier = Courier(settings, routes, stopping)
         self._most_rows = max(min(settings.outbox.batch_size, settings.outbox.batch_bytes // LIGHT_BYTES), 1)
@@ -45,12 +52,14 @@ class Publisher:
 
     def step(self) -> float:
         """A return ends an outage, so after a failure it follows only a real poll or a settled batch."""
-        if not self._in_doubt and (wait := self._pace.until_next_poll()):
+        if not self._in_doubt and (wait := self._pace.until_next_poll(self._spare)):
             return wait
         conn = self._courier.connect()
         if self._in_doubt:
             self._routes.cluster.ping()  # no transaction is opened while Kafka is unreachable
-            self._in_doubt = False
+            self._in_doubt, self._snapshot = False, None
+        if self._pace.idle and self._nothing_has_committed(conn):
+            return self._rest()
         lessons = 0
         while True:
             try:
@@ -64,11 +73,10 @@ class Publisher:
     def _publish_batch(self, conn: Connection, last_try: bool) -> float:
         courier = self._courier
         unreadable: list[tuple[Row, Stop]]
-        with conn.atomic(courier.outbox.begin_and_claim[self._lanes]) as claimed:
-            lanes = [lane for (lane,) in claimed][: self._rows]
+        with conn.atomic(courier.outbox.begin):
+            lanes = courier.outbox.claim(conn, min(self._lanes, self._rows))
             if not lanes:
-                self._pace.last_empty_poll = time.monotonic()
-                return self._pace.until_next_poll()
+                return self._rest()
             limit = self._rows // len(lanes)
             if self._rows > 1:
                 rows, unreadable = courier.outbox.read(conn, lanes, limit), []
@@ -86,6 +94,15 @@ class Publisher:
         self._rows = max(len(rows) // 4, 1) if too_slow else min(self._rows * 2, self._most_rows)
         courier.report(delivery)
         return 0
+
+    def _nothing_has_committed(self, conn: Connection) -> bool:
+        """Since just before the last poll. No row can become ready unless some transaction ends."""
+        before, self._snapshot = self._snapshot, str(conn.value(SESSION["snapshot"]))
+        return before == self._snapshot
+
+    def _rest(self) -> float:
+        self._pace.last_empty_poll = time.monotonic()
+        return self._pace.until_next_poll(self._spare)
 
     def recover(self) -> None:
         self._in_doubt = True

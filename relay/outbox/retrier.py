@@ -55,6 +55,9 @@ class Retrier:
     def step(self) -> float:
         conn = self._courier.connect()
         outbox = self._courier.outbox
+        if not (self._waits or conn.value(outbox.queries["any_hold"])):
+            self._routes.reopen_all_but(())
+            return _IDLE
         self._wake_orphans(conn)
         with conn.atomic(outbox.begin):
             lanes = [lane for (lane,) in conn.run(outbox.queries["due_lanes"])]

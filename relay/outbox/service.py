@@ -21,6 +21,7 @@ from relay.outbox.table import Outbox, OutboxLink
 log = structlog.get_logger()
 
 _MEASURE_INTERVAL = 5.0
+_FLOOR_INTERVAL = 0.5
 _TOPIC_INTERVAL = 2.0
 _HELD_SAMPLE = 20_000
 # How long a drain waits for a topic that may be being created, or for a row's lock.
@@ -65,16 +66,18 @@ class _Keeper(OutboxLink):
 
     def step(self) -> float:
         conn, name = self.connect(), self._settings.outbox.table
-        if self.outbox.has_floor:
+        rising = self.outbox.has_floor and self._floors.may_rise(conn)
+        if rising:
             self._floors.raise_floors(conn)
         if time.monotonic() >= self._next_measure:
-            self._next_measure = time.monotonic() + _MEASURE_INTERVAL
+            started = time.monotonic()
             backlog = measure(conn, self.outbox)
+            self._next_measure = started + max(_MEASURE_INTERVAL, min(20 * (time.monotonic() - started), 30))
             metrics.BACKLOG.labels(name).set(backlog.events)
             metrics.OLDEST_AGE.labels(name).set(backlog.oldest_age)
             metrics.set_holds("outbox", name, backlog.parked, backlog.held, backlog.parked_age)
             self.pins = dict(self._routes.pins(conn)) if self._routes.pinned else {}
-        return 1.0
+        return _FLOOR_INTERVAL if rising else 2 * _FLOOR_INTERVAL
 
 
 class _TopicWatch:
@@ -121,7 +124,7 @@ class OutboxService:
         routes = Routes(settings, cluster)
         keeper = _Keeper(settings, routes)
         workers = [
-            Publisher(f"publisher-{number}", settings, routes, self._pace, self.stopping)
+            Publisher(number, settings, routes, self._pace, self.stopping)
             for number in range(1, settings.outbox.workers + 1)
         ]
         self._retrier = Retrier(settings, routes, self.stopping)

@@ -45,10 +45,6 @@ class Outbox:
         idle = 2 * settings.outbox.produce_timeout + 5
         begin = opening(settings.database.timeout, idle=idle, lock=1, index_plans=True)
         self.begin = begin + b";" + self.queries["relaxed_commit"]
-        self.begin_and_claim = {
-            count: self.begin + b";" + Queries("outbox", **self.fragments, lanes=sql.Literal(count))["claim"]
-            for count in (BACKLOG_LANES, LANES)
-        }
 
     @classmethod
     def open(cls, conn: Connection, settings: Settings, *, again: bool = False) -> "Outbox":
@@ -87,6 +83,9 @@ class Outbox:
                 self.hold(conn, [], {}, even_if_none=True)
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise _unusable(self, error) from None
+
+    def claim(self, conn: Connection, most: int) -> list[int]:
+        return [lane for (lane,) in conn.run(self.queries["claim"], lanes=most)]
 
     def read(self, conn: Connection, lanes: list[int], limit: int) -> list[Row]:
         """The lanes' oldest rows, in order, with nothing left out before the last."""
@@ -255,6 +254,7 @@ class OutboxLink:
             try:
                 self.outbox = Outbox.open(self._link.conn, self._settings, again=self._was_open)
                 self.opened()
+                self._link.conn.keep_plans()
                 self._was_open = True
             except BaseException:
                 self._link.close()

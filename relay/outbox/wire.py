@@ -13,7 +13,7 @@ from relay.config import OutboxSettings
 from relay.errors import BadEvent, ConfigError
 from relay.outbox.connect import Converter, converter
 
-Header = tuple[str, bytes | None]
+Headers = dict[str, bytes | None]
 Partition = tuple[str, int]
 
 # Plain tuples, because a backlog makes a hundred thousand of each in a second.
@@ -32,7 +32,7 @@ Row = tuple[
     bytes | None,  # 11 headers, as JSON
     list[bytes | None] | None,  # 12 the values of the header columns
 ]
-Record = tuple[bytes | None, bytes | None, list[Header], int, Row]  # value, key, headers, size, row
+Record = tuple[bytes | None, bytes | None, Headers, int, Row]  # value, key, headers, size, row
 
 WHOLE_TOPIC = -1
 
@@ -41,7 +41,6 @@ _NO_ORDER = 2**63 - 1
 # Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
 _RECORD_OVERHEAD = 160
 _HEADER_OVERHEAD = 10
-_OURS = frozenset(("id", "eventType", "aggregateType", "sequence", "occurredAt"))
 
 
 class Stop(NamedTuple):
@@ -100,13 +99,13 @@ class Encoder:
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, singles = row
             if refused and aggregate_of(row) in refused:
                 continue
-            headers: list[Header] = [
-                ("id", event_id),
-                ("eventType", event_type),
-                ("aggregateType", aggregate_type),
-                ("sequence", b"%d" % order),
-                ("occurredAt", time),
-            ]
+            headers = {
+                "id": event_id,
+                "eventType": event_type,
+                "aggregateType": aggregate_type,
+                "sequence": b"%d" % order,
+                "occurredAt": time,
+            }
             if (  # within every limit, with nothing to add or leave out
                 plain and key and value and event_id and event_type and aggregate_type and time
                 and not (own or singles)
@@ -128,7 +127,7 @@ class Encoder:
             *refused.values()
         ]
 
-    def _complete(self, row: Row, ours: list[Header]) -> tuple[bytes | None, bytes | None, list[Header], int]:
+    def _complete(self, row: Row, ours: Headers) -> tuple[bytes | None, bytes | None, Headers, int]:
         order, _, _, _, key, event_id, _, _, _, _, value, own, singles = row
         if order == _NO_ORDER:
             raise BadEvent("the row has no value in its order column")
@@ -143,9 +142,11 @@ class Encoder:
         }
         if self._source:
             theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
-        headers = [header for header in ours if header[1] is not None]
-        headers += [header for header in theirs.items() if header[0] not in _OURS]
-        header_bytes = sum(len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers)
+        headers: Headers = {name: v for name, v in ours.items() if v is not None}
+        headers |= {name: v for name, v in theirs.items() if name not in ours}
+        header_bytes = sum(
+            len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers.items()
+        )
         _within("header block", header_bytes, limits.HEADER_BYTES)
         if self._convert_key:
             key = self._convert_key(key)

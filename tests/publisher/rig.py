@@ -99,7 +99,7 @@ class Rig:
             }
         )
         self.routes = Routes(self.settings, Cluster(self.settings, timeout=30))
-        self.worker = Publisher("worker", self.settings, self.routes, Pace(), Event())
+        self.worker = Publisher(1, self.settings, self.routes, Pace(), Event())
         self.retrier = Retrier(self.settings, self.routes, Event())
 
     def step(self):

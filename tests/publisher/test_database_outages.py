@@ -166,7 +166,9 @@ def test_a_client_that_freezes_while_receiving_rows_loses_its_lanes(new_rig, dat
     rig = new_rig(database, topic=topic, produce_timeout=1)
     insert(database, "A", "a1")
     with connect(rig.settings.database) as frozen:
-        frozen.run(Outbox.open(frozen, rig.settings).begin_and_claim[LANES])
+        outbox = Outbox.open(frozen, rig.settings)
+        frozen.run(outbox.begin)
+        outbox.claim(frozen, LANES)
         # Far more than the sockets hold, and never read: the server stays active, blocked in a write.
         frozen.pgconn.send_query(b"SELECT repeat('x', 1000000) FROM generate_series(1, 200)")
         frozen.pgconn.flush()

@@ -152,7 +152,8 @@ def test_a_broker_that_creates_topics_is_asked_to(new_rig, kafka, cluster, datab
     topic = unique_name()
     insert_many(database, 50)
     new_rig(database, kafka.bootstrap, topic=topic).run_until(lambda: not pending(database))
-    assert (cluster.count(topic), database.value("SELECT partitions FROM relay.pins")) == (50, 6)
+    assert len({record.header("id") for record in cluster.read(topic)}) == 50
+    assert database.value("SELECT partitions FROM relay.pins") == 6
 
 
 @pytest.mark.parametrize("operations", [[AclOperation.WRITE], [AclOperation.ALL]], ids=["write", "all"])

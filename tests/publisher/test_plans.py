@@ -13,7 +13,6 @@ from relay.outbox.floor import Floors
 from relay.outbox.mapping import LANES
 from relay.outbox.table import BACKLOG_LANES, Outbox, _addresses
 from relay.outbox.wire import Stop
-from relay.queries import Queries
 from tests.publisher.rig import insert_many
 from tests.support.databases import Database
 
@@ -40,10 +39,16 @@ class Table:
         self.outbox = Outbox.open(conn, settings)
 
     def explain(self, query, **parameters):
+        """The generic plan, which is the one that a prepared statement keeps."""
+        names = [name for name in parameters if f"%({name})s".encode() in query]
+        numbered = query.decode() % {name: f"${place}" for place, name in enumerate(names, 1)}
+        values = sql.SQL(", ").join(sql.Literal(parameters[name]) for name in names).as_string(self.conn)
         self.conn.run(self.outbox.begin)
         try:
-            explained = self.conn.value(
-                b"EXPLAIN (ANALYZE, BUFFERS, TIMING OFF, FORMAT JSON) " + query, **parameters
+            self.conn.execute(f"DEALLOCATE ALL; PREPARE explained AS {numbered}")
+            execute = "EXECUTE explained" + (f"({values})" if names else "")
+            [(explained,)] = self.conn.execute(
+                f"EXPLAIN (ANALYZE, BUFFERS, TIMING OFF, FORMAT JSON) {execute}"
             )
         finally:
             self.conn.execute("ROLLBACK")
@@ -58,7 +63,7 @@ class Table:
         assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] <= 15 * most + 100, plan
 
     def claim(self, lanes):
-        return Queries("outbox", **self.outbox.fragments, lanes=sql.Literal(lanes))["claim"]
+        return self.outbox.queries["claim"].replace(b"%(lanes)s", b"(SELECT %d)" % lanes)
 
     def read(self, limit):
         with self.conn.atomic(self.outbox.begin):
@@ -152,7 +157,7 @@ def test_raising_floors_reads_one_row_of_each_lane(table):
 
 
 def test_the_metrics_read_a_sample(table):
-    table.assert_reads("backlog", LANES * 501)
+    table.assert_reads("backlog", LANES * 501 + 1)
     table.assert_reads("held", 2 * 400, lanes=integers(range(4)), limit=100)
 
 
