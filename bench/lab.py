@@ -32,10 +32,12 @@ PAYLOAD = """jsonb_build_object(
   'orderId', aggregate, 'status', (ARRAY['CREATED', 'PAID', 'PREPARING', 'SHIPPED', 'DELIVERED'])[n %% 5 + 1],
   'eventTime', n, 'total', (n %% 100000) / 100.0::real, 'currency', 'EUR', 'customerId', md5(aggregate),
   'paymentId', md5(n::text), 'shipmentId', md5((-n)::text))"""
+SERIES = """
+FROM generate_series(%(first)s::bigint, %(last)s) AS n, concat(%(prefix)s::text, n %% %(aggregates)s) AS aggregate
+"""
 LOAD = """
 INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
-SELECT 'order', aggregate, 'OrderChanged', {payload}
-FROM generate_series(%(first)s::bigint, %(last)s) AS n, concat(%(prefix)s::text, n %% %(aggregates)s) AS aggregate
+SELECT 'order', aggregate, 'OrderChanged', {payload} {series}
 """
 
 
@@ -116,7 +118,10 @@ def load(database, events, *, aggregates=AGGREGATES, prefix="order-", payload=PA
         conn.execute("SET synchronous_commit = off")
         for first in range(1, events + 1, rows):
             span = {"first": first, "last": min(first + rows - 1, events)}
-            conn.execute(LOAD.format(payload=payload), span | {"aggregates": aggregates, "prefix": prefix})
+            conn.execute(
+                LOAD.format(payload=payload, series=SERIES),
+                span | {"aggregates": aggregates, "prefix": prefix},
+            )
 
 
 def second_half_rate(count, total, process):

@@ -10,7 +10,7 @@ from confluent_kafka import TopicPartition
 
 from bench import contenders
 from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, TUNED_DEBEZIUM
-from bench.lab import AGGREGATES, LOAD, PATIENCE, PAYLOAD, load
+from bench.lab import AGGREGATES, PATIENCE, PAYLOAD, SERIES, load
 from bench.report import medians
 from tests.support.waiting import wait_until
 
@@ -19,6 +19,8 @@ RATE = 500
 WARM_SECONDS, SECONDS = 4, 10
 WARM_EVENTS = 100_000
 HELD_AGGREGATES, HELD_ROWS = 100, 100_000
+INSERT = """INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
+            VALUES ('order', %s, 'OrderChanged', %s) RETURNING id"""
 
 
 def measure(lab, database, topic, label):
@@ -42,14 +44,13 @@ def measure(lab, database, topic, label):
 def _write_steadily(database, count):
     """One event a transaction, at random moments, so that no poll interval can fall in step."""
     chance, due, sent = random.Random(0), time.perf_counter(), []
-    insert = LOAD.format(payload=PAYLOAD) + "RETURNING id"
     with database.connect(autocommit=True) as conn:
-        for number in range(count):
+        shape = {"first": 1, "last": count, "aggregates": AGGREGATES, "prefix": "order-"}
+        for event in conn.execute(f"SELECT aggregate, ({PAYLOAD})::text {SERIES}", shape).fetchall():
             due += chance.expovariate(RATE)
             time.sleep(max(due - time.perf_counter(), 0))
-            values = {"first": number, "last": number, "aggregates": AGGREGATES, "prefix": "order-"}
             before = time.perf_counter()
-            sent.append((conn.execute(insert, values).fetchone()[0], before))
+            sent.append((conn.execute(INSERT, event).fetchone()[0], before))
     return sent
 
 
@@ -78,12 +79,12 @@ def compare(lab, report, names):
             report.ratio(what, found[MARK][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
 
 
-def _before_and_after(lab, report, what, burden):
+def _before_and_after(lab, report, what, burden, config=None):
     before, after = [], []
     for _ in range(lab.runs):
         with (
             lab.database() as database,
-            lab.topic(config={"max.message.bytes": 1_048_588}) as topic,
+            lab.topic(config=config) as topic,
             contenders.relay(lab, database, topic),
         ):
             before.append(measure(lab, database, topic, "before"))
@@ -96,12 +97,18 @@ def _before_and_after(lab, report, what, burden):
 def held_rows(lab, report):
     def hold(lab, database, topic):
         shape = {"aggregates": HELD_AGGREGATES, "prefix": "held-"}
-        load(database, HELD_AGGREGATES, payload="to_jsonb(repeat('x', 1100000))", **shape)
+        load(database, HELD_AGGREGATES, payload="to_jsonb(repeat('x', 30000))", **shape)
         load(database, HELD_ROWS, **shape)
         parked = "SELECT count(*) FROM relay.outbox_holds WHERE state = 'parked'"
         wait_until(lambda: database.value(parked) == HELD_AGGREGATES, PATIENCE)
+        passed, began = "SELECT %s <= ALL (floors) FROM relay.outboxes", time.monotonic()
+        newest = database.value("SELECT max(id) FROM outbox")
+        wait_until(lambda: time.sleep(0.2) or database.value(passed, [newest - 1000]), PATIENCE)
+        lab.say(
+            f"the floors passed the held rows {time.monotonic() - began:.1f} s after the last was written"
+        )
 
-    _before_and_after(lab, report, f"{HELD_ROWS:,} held rows", hold)
+    _before_and_after(lab, report, f"{HELD_ROWS:,} held rows", hold, {"max.message.bytes": 20_000})
 
 
 def open_snapshot(lab, report):
