@@ -10,7 +10,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from relay.sandbox import Kafka, Postgres
 from tests.support.databases import Database
-from tests.support.runner import Relay
+from tests.support.runner import PYTHON_M_RELAY, Relay
 from tests.support.topics import Topics
 
 PARTITIONS = 12
@@ -51,7 +51,7 @@ class Lab(contextlib.ExitStack):
         broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 0}
         self.kafka = self.enter_context(Kafka(properties=broker, jvm_options=BROKER_JVM))
         self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap, {"log_level": 0})
-        self.relay = self.enter_context(contextlib.closing(Relay(self.brokers)))
+        self.relay = self.enter_context(contextlib.closing(Relay(self.brokers, PYTHON_M_RELAY)))
         self._empty = Database(self.postgres.superuser_url)
         self.relay.run("migrate", database=self._empty)
         self._empty.make_template()

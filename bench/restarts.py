@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 
 from relay.sandbox import Kafka, Postgres
 from tests.support.databases import Database
-from tests.support.runner import Relay
+from tests.support.runner import PYTHON_M_RELAY, Relay
 from tests.support.topics import Topics, unique_name
 from tests.support.waiting import wait_until
 
@@ -101,7 +101,7 @@ def exercise(postgres, kafka, mode):
     def repeats_of(process):
         return int(process.metric("relay_sink_duplicates_total"))
 
-    with closing(Relay(kafka.bootstrap)) as relay, closing(database):
+    with closing(Relay(kafka.bootstrap, PYTHON_M_RELAY)) as relay, closing(database):
         relay.run("migrate", database=database)
         members = [start(number) for number in range(MEMBERS)]
         wait_balanced(members)

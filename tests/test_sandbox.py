@@ -14,6 +14,7 @@ from confluent_kafka import Producer
 from relay.sandbox import Postgres, SandboxError, Workspace, downloads
 from tests.support.databases import Database
 from tests.support.proxy import Proxy
+from tests.support.runner import PYTHON_M_RELAY
 from tests.support.topics import Topics
 from tests.support.waiting import wait_until
 from tests.support.writers import COMMON_OUTBOX, Writers
@@ -37,6 +38,7 @@ def alive(processes):
 
 
 def start_sandbox(relay, temporary, *arguments):
+    relay.command = PYTHON_M_RELAY
     sandbox = relay.start("sandbox", *arguments, env={"TMPDIR": temporary})
     sandbox.wait_for(lambda: "Ready" in sandbox.stderr, 180)
     variables = dict(re.findall(r"^export (\w+)=(.+)$", sandbox.stdout, re.MULTILINE))

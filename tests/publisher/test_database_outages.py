@@ -110,6 +110,15 @@ def test_an_idle_publisher_writes_no_wal_and_uses_no_transaction_id(relay, topic
 
         wait_until(every_loop_has_turned, interval=0.5)
         assert watch.execute(position).fetchone() == before
+
+        # An idle worker claims only once some transaction has ended, which may be one that began long before.
+        early = database.connect()
+        early.execute("SELECT relay.emit('order', 'A', 'Late', '{}')")
+        watch.execute("SELECT pg_current_xact_id()")
+        started = time.time()
+        wait_until(every_loop_has_turned, interval=0.5)
+        early.commit()
+        publisher.wait_for(lambda: not pending(database))
         assert not outages(publisher)
 
 

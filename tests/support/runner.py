@@ -11,9 +11,11 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from relay.sandbox import Workspace, free_port
+from tests.support.forks import ForkedRelay
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
+PYTHON_M_RELAY = (sys.executable, "-m", "relay")
 
 # A killed sink keeps its partitions until its session times out. For the classic group protocol only.
 QUICK_SESSIONS = {
@@ -104,9 +106,12 @@ class RelayProcess:
 
 
 class Relay:
-    """Processes run in `folder`, which is on their PYTHONPATH, and see no RELAY_* variable of the caller."""
+    """Processes run in `folder`, which is on their PYTHONPATH, and see no RELAY_* variable of the caller.
 
-    def __init__(self, brokers=None, command=(sys.executable, "-m", "relay")):
+    They are forked with their imports done, unless a `command` is given.
+    """
+
+    def __init__(self, brokers=None, command=None):
         self.brokers = brokers
         self.command = command
         self.workspace = Workspace()
@@ -131,7 +136,10 @@ class Relay:
         variables |= self.env | (env or {})
         variables = {key: str(value) for key, value in variables.items() if value is not None}
         arguments, stdout = list(map(str, arguments)), self.folder / f"{name}.out"
-        process = self.workspace.start(name, [*self.command, *arguments], env=variables, stdout=stdout)
+        if self.command:
+            process = self.workspace.start(name, [*self.command, *arguments], env=variables, stdout=stdout)
+        else:
+            process = ForkedRelay(name, arguments, variables, self.folder, stdout)
         self.processes.append(RelayProcess(process, arguments, stdout, port))
         return self.processes[-1]
 
@@ -150,4 +158,6 @@ class Relay:
         return "\n".join(process.describe() for process in self.processes[-12:])
 
     def close(self):
+        for process in reversed(self.processes):
+            process.end()
         self.workspace.close()
