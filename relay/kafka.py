@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import structlog
 from confluent_kafka import (
-    ConsumerGroupTopicPartitions,
+    Consumer,
     IsolationLevel,
     KafkaError,
     KafkaException,
@@ -272,12 +272,22 @@ class Cluster:
     ) -> dict[Partition, int]:
         return self.offsets(partitions, OffsetSpec.latest(), committed=committed)
 
-    def group_offsets(self, group: str) -> dict[Partition, TopicPartition]:
-        def request(admin: AdminClient) -> Any:
-            wanted = [ConsumerGroupTopicPartitions(group)]
-            return self.answer(admin.list_consumer_group_offsets(wanted, request_timeout=self.timeout)[group])
+    def group_offsets(self, group: str, partitions: Collection[Partition]) -> dict[Partition, TopicPartition]:
+        """Asks through a consumer that never joins.
 
-        found = self.ask(request).topic_partitions
+        The admin client aborts the process if it finds a group's coordinator after the request has timed out.
+        """
+        if not partitions:
+            return {}
+        required = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+        with closing(build_client(Consumer, self._settings, required)) as consumer:
+            try:
+                found = consumer.committed([TopicPartition(*p) for p in partitions], self.timeout)
+            except KafkaException as error:
+                raise KafkaUnavailable(f"Kafka: group {group}: {explain(error.args[0])}") from None
+        for partition in found:
+            if partition.error is not None:
+                raise KafkaUnavailable(f"Kafka: group {group}: {explain(partition.error)}")
         return {(p.topic, p.partition): p for p in found if p.offset >= 0}
 
 

@@ -64,7 +64,7 @@ class Offsets:
                 raise KafkaUnavailable(
                     f"Kafka: {topics[topic].error or f'{topic} has no partition {number} yet'}"
                 )
-        group = self._cluster.group_offsets(self._settings.group_of(self._sink))
+        group = self._cluster.group_offsets(self._settings.group_of(self._sink), partitions_of(topics))
         # Kafka is asked outside the transaction, and only about topics that are new to the sink.
         stored = self.stored(conn)
         new = {name: info for name, info in topics.items() if (name, 0) not in stored}

@@ -184,7 +184,7 @@ class SinkService:
             ):
                 return None
         # A reset by Kafka's tools is stored before it is committed as ours, so look at the offsets again.
-        group = cluster.group_offsets(settings.group_of(sink))
+        group = cluster.group_offsets(settings.group_of(sink), ends)
         unheeded = any(is_foreign(group.get(p)) and group[p].offset != stored[p].offset for p in ends)
         holds = count_holds(self._link.conn, sink_queries(settings, sink))
         if unheeded or holds.due or stored != Offsets(settings, sink, cluster).stored(self._link.conn):

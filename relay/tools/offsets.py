@@ -76,7 +76,8 @@ class SinkOffsets:
         topics = cluster.describe(names)
         partitions = partitions_of(topics)
         earliest, latest = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
-        highest, group = cluster.end_offsets(partitions, committed=False), cluster.group_offsets(self.group)
+        highest = cluster.end_offsets(partitions, committed=False)
+        group = cluster.group_offsets(self.group, partitions)
         places = []
         for key in partitions:
             topic, position, committed = key[0], stored.get(key), group.get(key)

@@ -128,7 +128,7 @@ class SinkPruner(Pruner):
         if errors := [info.error for info in topics.values() if info.error and not info.missing]:
             raise Behind(errors[0])
         ends = self._cluster.end_offsets(partitions_of(topics))
-        for partition, committed in self._cluster.group_offsets(sink.group).items():
+        for partition, committed in self._cluster.group_offsets(sink.group, ends).items():
             if is_foreign(committed) and committed.offset < ends.get(partition, 0):
                 raise Behind(f"its group was set back to offset {committed.offset} of {partition[0]}")
         return _Ends({p: (topics[p[0]].id, end) for p, end in ends.items()}, now, time.monotonic())

@@ -185,7 +185,7 @@ def _read_lag(
             p: at.offset for p, at in sink.offsets.items() if p in led and at.topic_id == topics[p[0]].id
         }
     else:
-        offsets = {p: committed.offset for p, committed in cluster.group_offsets(sink.group).items()}
+        offsets = {p: committed.offset for p, committed in cluster.group_offsets(sink.group, led).items()}
     starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
     shown.partitions, unread = [], {}
     for partition in led:
