@@ -8,8 +8,8 @@ from tests.chaos.rig import Rig
 
 @click.command()
 @click.option("--seed", default=1, show_default=True)
-@click.option("--minutes", default=2.0, show_default=True, help="How long faults are done for.")
-@click.option("--rate", default=2000, show_default=True, help="Events written in a second.")
+@click.option("--minutes", default=2.0, show_default=True, help="Longer if the writers fall behind.")
+@click.option("--rate", default=1750, show_default=True, help="Events written in a second.")
 @click.option("--sagas", type=int, help="Run this many sagas under the faults instead.")
 def main(seed, minutes, rate, sagas):
     """Random faults on three brokers, two databases, three publishers and three sinks, then a verdict."""

@@ -56,7 +56,7 @@ class Orders(contextlib.ExitStack):
         for number in (1, 2, 3):
             self.fleet.add(f"publisher-{number}", "publish", **self._publishing)
             self.fleet.add(f"sink-{number}", "sink", sink, **self._sinking)
-        sizes = (1, 1, 2, 5, 10, 40)
+        sizes = (1, 1, 2, 5, 20, 60)
         self.writers = self.enter_context(
             Writers(self.source, aggregates=AGGREGATES, sizes=sizes, rate=self._rate, seed=self._seed)
         )
@@ -198,7 +198,7 @@ def run(rig, seed, seconds, rate, say=print):
             elapsed = time.monotonic() - began
             if repartitions and elapsed > seconds / 3:
                 injector.start(repartitions.pop(), 0)
-            return elapsed > seconds
+            return elapsed > seconds and len(orders.writers.acknowledged) >= rate * seconds
 
         injector.run(finished)
         written, applied = len(orders.writers.acknowledged), orders.applied()
