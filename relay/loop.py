@@ -16,6 +16,7 @@ log = structlog.get_logger()
 
 LONGEST_BACKOFF = 5.0
 _REMINDER_INTERVAL = 300.0
+_ROTATION_TIME = 10.0
 
 
 class Loop(Protocol):
@@ -59,14 +60,17 @@ class Outage:
         self._has_worked = False
         self._failures = 0
         self._since = 0.0
+        self._patient_until: float | None = None
         self._logged: dict[str, float] = {}
         metrics.OUTAGE.labels(loop).set(0)
 
     def failed(self, error: Exception) -> float:
         """Returns the seconds to back off, or raises an error that waiting cannot mend."""
-        if isinstance(error, RelayError) and not (self._has_worked and isinstance(error, ConfigError)):
-            raise error
         now = time.monotonic()
+        if not isinstance(error, RelayError):
+            self._patient_until = None
+        elif not (isinstance(error, ConfigError) and self._may_pass(now)):
+            raise error
         if not self._failures:
             self._since = now
             metrics.OUTAGE.labels(self._loop).set(1)
@@ -78,6 +82,12 @@ class Outage:
             trace = error if kind == "internal" else None
             log.error("outage", loop=self._loop, kind=kind, error=describe(error), exc_info=trace)
         return jittered(self._failures, 0.1, LONGEST_BACKOFF)
+
+    def _may_pass(self, now: float) -> bool:
+        """A loop that has waited for a server since its start may catch a secret's files half replaced."""
+        if self._failures and self._patient_until is None:
+            self._patient_until = now + _ROTATION_TIME
+        return self._has_worked or now < (self._patient_until or 0)
 
     def over(self) -> None:
         self._has_worked = True

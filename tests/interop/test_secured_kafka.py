@@ -81,14 +81,20 @@ def test_tls_refuses_an_unknown_broker_until_its_authority_is_trusted(secured, f
     flow.ends_without_showing()
 
 
-def test_mutual_tls_takes_up_a_replaced_certificate(secured, flow, relay):
+def test_mutual_tls_takes_up_a_certificate_that_is_replaced_after_its_key(secured, flow, relay):
     client = issue(relay.folder, "client")  # self-signed, so the broker refuses it
     files = {"ssl.certificate.location": client.certificate, "ssl.key.location": client.key}
     flow.write()
-    flow.start(flow.database, kafka=secured.settings("MUTUAL", files)).wait_for_log("outage", kind="kafka")
+    daemon = flow.start(flow.database, kafka=secured.settings("MUTUAL", files))
+    daemon.wait_for_log("kafka_error")
+    for loop in ("probe-kafka", "publisher-1", "publisher-2"):
+        daemon.wait_for_log("outage", kind="kafka", loop=loop)
     assert secured.topics.count(flow.topic) == 0
 
-    issue(relay.folder, "client", secured.authority)
+    renewed = issue(relay.folder, "renewed", secured.authority)
+    renewed.key.replace(client.key)
+    daemon.wait_for_log("outage", kind="configuration")
+    renewed.certificate.replace(client.certificate)
     flow.carries()
     flow.ends_without_showing(client.key.read_text().splitlines()[1])
 

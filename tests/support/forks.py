@@ -51,6 +51,7 @@ def _relay(arguments, env, folder, stdout, stderr):
     os.close(forkserver._forkserver._forkserver_alive_fd)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
     os.chdir(folder)
     for number, file in enumerate((os.devnull, stdout, stderr)):
         os.dup2(os.open(file, os.O_RDWR | os.O_APPEND), number)
