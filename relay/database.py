@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import psycopg
@@ -21,6 +21,7 @@ from relay import secrets
 from relay.arrays import Packed, PackedDumper
 from relay.config import DatabaseSettings, read_secret
 from relay.errors import ConfigError, Unavailable
+from relay.pipeline import Pipeline
 from relay.queries import Queries, fragment
 
 T = TypeVar("T")
@@ -80,10 +81,13 @@ class Connection(psycopg.Connection[TupleRow]):
                 f"a handler cannot {action}: the sink ends the batch's transaction"
             )
 
-    def keep_plans(self) -> None:
-        """Prepares statements that repeat, unless a pooler stands between: it reports a pid of its own."""
-        if self.value(SESSION["backend"]) == self.info.backend_pid:
-            self.prepare_threshold = 2
+    @cached_property
+    def pipelined(self) -> Pipeline:
+        return Pipeline(self)
+
+    def is_direct(self) -> bool:
+        """Only then may statements be prepared. A pooler reports a pid of its own."""
+        return bool(self.value(SESSION["backend"]) == self.info.backend_pid)
 
     def run(self, query: bytes, /, **parameters: object) -> psycopg.Cursor[TupleRow]:
         return psycopg.Cursor(self, row_factory=tuple_row).execute(query, parameters)
@@ -94,10 +98,12 @@ class Connection(psycopg.Connection[TupleRow]):
         return row[0] if row else None
 
     @contextmanager
-    def atomic(self, begin: bytes) -> Iterator[psycopg.Cursor[TupleRow]]:
-        """`begin` comes from `opening`. Yields the cursor on its last result; raises unless it commits."""
+    def atomic(self, begin: bytes | None) -> Iterator[None]:
+        """`begin` comes from `opening`, or is None if the body sends it. Raises unless it commits."""
         try:
-            yield self.run(begin).set_result(-1)
+            if begin:
+                self.run(begin)
+            yield
             if self.execute("COMMIT").statusmessage != "COMMIT":
                 raise Unavailable("the server rolled the transaction back")
         except BaseException:
@@ -122,7 +128,7 @@ def opening(timeout: float, *, idle: float = 0, lock: float = 0, index_plans: bo
 def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
     """Reads the secrets afresh. A `patient` connection waits for a statement however long it takes."""
     parameters: dict[str, Any] = {**_DEFAULTS, **connection_parameters(settings), "client_encoding": "UTF8"}
-    # Prepared statements break behind older poolers: see `keep_plans`.
+    # Prepared statements break behind older poolers: see `is_direct`.
     try:
         conn = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
     except psycopg.Error as error:

@@ -42,14 +42,16 @@ SET LOCAL synchronous_commit = off;
 SET CONSTRAINTS ALL IMMEDIATE;
 
 -- name: claim
--- Only lanes with work are locked, so an idle poll writes nothing.
-SELECT l.lane
-FROM {schema}.lanes l
-CROSS JOIN LATERAL (SELECT {order} AS id FROM {table} o WHERE {ready} ORDER BY 1 LIMIT 1) oldest
-WHERE l.outbox = {outbox}
-ORDER BY oldest.id
-LIMIT %(lanes)s
-FOR UPDATE OF l SKIP LOCKED;
+-- Only lanes with work are locked, so an idle poll writes nothing. The setting carries them to `read`, which is
+-- sent before this has answered.
+SELECT set_config('relay.lanes', ARRAY(
+    SELECT l.lane
+    FROM {schema}.lanes l
+    CROSS JOIN LATERAL (SELECT {order} AS id FROM {table} o WHERE {ready} ORDER BY 1 LIMIT 1) oldest
+    WHERE l.outbox = {outbox}
+    ORDER BY oldest.id
+    LIMIT %(lanes)s
+    FOR UPDATE OF l SKIP LOCKED)::text, true)::int[];
 
 -- name: lock_lane
 SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR UPDATE;
@@ -58,10 +60,11 @@ SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR 
 -- A statement of its own, so that it sees what the lanes' last holders settled. It skips no row and locks
 -- none. A heavy row comes without its fields, for `read_heavy`.
 SELECT {order}, o.relay_ctid, o.relay_contended, {light_fields}
-FROM unnest(%(lanes)s::int[]) AS l(lane)
+FROM unnest((SELECT current_setting('relay.lanes')::int[])) AS l(lane)
 CROSS JOIN LATERAL (
     SELECT o.*, {address} AS relay_ctid, o.xmax <> '0' AS relay_contended, {weight} <= {light_bytes} AS relay_light
-    FROM {table} o WHERE {ready} ORDER BY {order} LIMIT %(limit)s
+    FROM {table} o WHERE {ready} ORDER BY {order}
+    LIMIT (SELECT %(rows)s::int / cardinality(current_setting('relay.lanes')::int[]))
 ) o;
 
 -- name: oldest

@@ -2,21 +2,21 @@
 -- Settings are local to the transaction, so that a pooler in transaction mode can carry them. The server ends
 -- the transaction of a frozen client: by the idle timeout, or by the TCP one if it froze while receiving rows.
 BEGIN ISOLATION LEVEL READ COMMITTED;
-SET LOCAL statement_timeout = {statement_ms};
-SET LOCAL lock_timeout = {lock_ms};
-SET LOCAL idle_in_transaction_session_timeout = {idle_ms};
-SET LOCAL tcp_user_timeout = {idle_ms};
-SET LOCAL jit = off;
+SELECT set_config('statement_timeout', '{statement_ms}', true),
+       set_config('lock_timeout', '{lock_ms}', true),
+       set_config('idle_in_transaction_session_timeout', '{idle_ms}', true),
+       set_config('tcp_user_timeout', '{idle_ms}', true),
+       set_config('jit', 'off', true);
 
 -- name: index_plans
 -- Leaves the planner one good plan, whatever the statistics say about a table that fills and empties.
-SET LOCAL enable_seqscan = off;
-SET LOCAL enable_bitmapscan = off;
-SET LOCAL enable_sort = off;
-SET LOCAL enable_hashjoin = off;
-SET LOCAL enable_mergejoin = off;
-SET LOCAL max_parallel_workers_per_gather = 0;
-SET LOCAL plan_cache_mode = force_generic_plan;
+SELECT set_config('enable_seqscan', 'off', true),
+       set_config('enable_bitmapscan', 'off', true),
+       set_config('enable_sort', 'off', true),
+       set_config('enable_hashjoin', 'off', true),
+       set_config('enable_mergejoin', 'off', true),
+       set_config('max_parallel_workers_per_gather', '0', true),
+       set_config('plan_cache_mode', 'force_generic_plan', true);
 
 -- name: snapshot
 SELECT pg_current_snapshot()::text;

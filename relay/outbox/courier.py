@@ -15,13 +15,16 @@ from relay.database import Connection
 from relay.errors import KafkaUnavailable
 from relay.outbox.producer import RoundProducer
 from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
-from relay.outbox.routes import Routes
+from relay.outbox.routes import Pin, Routes
 from relay.outbox.table import OutboxLink
 from relay.outbox.wire import Encoder, Row, Stop, aggregate_of
 
 log = structlog.get_logger()
 
+Pins = dict[str, Pin]
+
 _LOGGED_STOPS = 5
+_USUAL_TOPICS = 32
 # What a constraint or a trigger raises against a row's mark, and how many such rows one batch looks for.
 _REFUSALS = (psycopg.IntegrityError, psycopg.DataError, psycopg.errors.RaiseException)
 _MOST_REFUSED = 20
@@ -41,14 +44,24 @@ class Courier(OutboxLink):
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
         self._was_refused = False
+        self._usual_topics: set[str] = set()
 
     def opened(self) -> None:
         self.outbox.check_writable(self._link.conn)
         self._encoder = Encoder(self._settings.outbox, self.outbox.name, self.outbox.mapping.columns)
 
+    def keep_plans(self) -> None:
+        self._link.conn.pipelined.keep_plans()
+
     def close(self) -> None:
         super().close()
         self._producer.close()
+
+    def claim(self, conn: Connection, most_lanes: int, most_rows: int) -> tuple[list[int], list[Row], Pins]:
+        """Begins the transaction. The pins of recent batches' topics come along, for `deliver`."""
+        asked = self._routes.ask_for_pins(self._usual_topics)
+        lanes, rows, [pins] = self.outbox.claim(conn, most_lanes, most_rows, asked)
+        return lanes, rows, self._routes.read_pins(pins)
 
     def learn(self, topics: Collection[str]) -> None:
         """Runs outside any transaction. Raises KafkaUnavailable while no broker answers."""
@@ -70,6 +83,7 @@ class Courier(OutboxLink):
         conn: Connection,
         rows: list[Row],
         *,
+        pins: Pins | None = None,
         timeout: float = 0,
         probing: bool = False,
         last_try: bool = False,
@@ -79,7 +93,8 @@ class Courier(OutboxLink):
         Raises NewTopics before it sends anything, except on the `last_try`, when their rows wait instead.
         """
         delivery = Delivery()
-        counts, stopped_topics, new = self._partition_counts(conn, set(map(itemgetter(3), rows)), probing)
+        topics = set(map(itemgetter(3), rows))
+        counts, stopped_topics, new = self._partition_counts(conn, topics, pins or {}, probing)
         if new and not last_try:
             raise NewTopics(new)
         for name in new:
@@ -158,7 +173,7 @@ class Courier(OutboxLink):
             raise KafkaUnavailable(delivery.fault)
 
     def _partition_counts(
-        self, conn: Connection, topics: set[bytes], probing: bool
+        self, conn: Connection, topics: set[bytes], pins: Pins, probing: bool
     ) -> tuple[dict[bytes, int], dict[bytes, Stop], list[str]]:
         names = {topic: topic.decode(errors="replace") for topic in topics}
         stopped = {
@@ -168,7 +183,10 @@ class Courier(OutboxLink):
         }
         legal = {topic: name for topic, name in names.items() if topic not in stopped}
         # Read under the lanes' locks: a repartition passes through those after it commits its pause.
-        pins = self._routes.pins(conn, legal.values()) if self._routes.pinned else {}
+        if self._routes.pinned and not pins.keys() >= (needed := set(legal.values())):
+            pins = self._routes.pins(conn, needed)
+            room = len(self._usual_topics) < _USUAL_TOPICS
+            self._usual_topics = needed | self._usual_topics if room else needed
         counts, new = {}, []
         for topic, name in legal.items():
             info, pin = self._routes.topics.get(name), pins.get(name)

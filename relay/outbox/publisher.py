@@ -11,6 +11,7 @@ from relay.outbox.mapping import LANES
 from relay.outbox.routes import Routes
 from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES, Unreadable
 from relay.outbox.wire import Row, Stop
+from relay.pipeline import Statement
 
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1
@@ -42,7 +43,7 @@ class Pace:
 class Publisher:
     def __init__(self, number: int, settings: Settings, routes: Routes, pace: Pace, stopping: Event) -> None:
         self.name, self._spare = f"publisher-{number}", number > 1
-        self._snapshot: str | None = None
+        self._snapshot: bytes | None = None
         self._routes, self._pace = routes, pace
         self._courier = Courier(settings, routes, stopping)
         self._most_rows = max(min(settings.outbox.batch_size, settings.outbox.batch_bytes // LIGHT_BYTES), 1)
@@ -68,21 +69,22 @@ class Publisher:
                 self._courier.learn(new.topics)
                 lessons += 1
             except Unreadable:
+                if self._rows == 1:
+                    raise  # from the claim: no row can be blamed
                 self._rows = max(self._rows // 4, 1)  # until the row is left out, or is read alone
 
     def _publish_batch(self, conn: Connection, last_try: bool) -> float:
         courier = self._courier
-        unreadable: list[tuple[Row, Stop]]
-        with conn.atomic(courier.outbox.begin):
-            lanes = courier.outbox.claim(conn, min(self._lanes, self._rows))
+        unreadable: list[tuple[Row, Stop]] = []
+        alone = self._rows == 1  # read apart from the claim, so that it can be blamed
+        with conn.atomic(None):
+            lanes, rows, pins = courier.claim(conn, min(self._lanes, self._rows), 0 if alone else self._rows)
             if not lanes:
                 return self._rest()
             limit = self._rows // len(lanes)
-            if self._rows > 1:
-                rows, unreadable = courier.outbox.read(conn, lanes, limit), []
-            else:
+            if alone:
                 rows, unreadable = courier.outbox.read_oldest(conn, lanes[0])
-            delivery = courier.deliver(conn, rows, last_try=last_try)
+            delivery = courier.deliver(conn, rows, pins=pins, last_try=last_try)
             delivery.stops += unreadable
             courier.settle(conn, delivery)
         self._pace.last_work = time.monotonic()
@@ -97,8 +99,9 @@ class Publisher:
 
     def _nothing_has_committed(self, conn: Connection) -> bool:
         """Since just before the last poll. No row can become ready unless some transaction ends."""
-        before, self._snapshot = self._snapshot, str(conn.value(SESSION["snapshot"]))
-        return before == self._snapshot
+        before = self._snapshot
+        [[(self._snapshot,)]] = conn.pipelined.run(Statement(SESSION["snapshot"]))
+        return bool(before == self._snapshot)
 
     def _rest(self) -> float:
         self._pace.last_empty_poll = time.monotonic()

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relay.config import Settings
 from relay.database import Connection, opening
 from relay.kafka import Cluster, TopicInfo, partitions_of
 from relay.outbox.wire import WHOLE_TOPIC, Partition
+from relay.pipeline import Statement
 from relay.queries import Queries
 from relay.schema import schema_of
 
@@ -39,6 +40,15 @@ class Routes:
     def pins(self, conn: Connection, topics: Collection[str] | None = None) -> dict[str, Pin]:
         rows = conn.run(self._queries["all" if topics is None else "of_topics"], topics=list(topics or ()))
         return {topic: Pin(*pin) for topic, *pin in rows}
+
+    def ask_for_pins(self, topics: Collection[str]) -> Statement:
+        """For a pipeline, whose answer goes to `read_pins`. Legal names need no escapes."""
+        names = ",".join(f'"{topic}"' for topic in topics)
+        return Statement(self._queries["of_topics"], {"topics": f"{{{names}}}"})
+
+    @staticmethod
+    def read_pins(rows: list[Any]) -> dict[str, Pin]:
+        return {topic.decode(): Pin(topic_id.decode(), *rest) for topic, topic_id, *rest in rows}
 
     def pin(self, conn: Connection, topics: Mapping[str, TopicInfo], before: Mapping[str, Pin]) -> None:
         """Commits before anything is produced. `before` was read before `topics`, so it is never the newer."""

@@ -3,13 +3,12 @@
 import zlib
 from collections.abc import Collection
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import sql
-from psycopg.pq import Format
 
-from relay.arrays import BYTEA_OID, TEXT_OID, integers
+from relay.arrays import integers
 from relay.catalog import index_is_valid
 from relay.config import Settings
 from relay.database import Connection, Link, opening
@@ -18,6 +17,7 @@ from relay.loop import retry_delay
 from relay.outbox.mapping import LANES, Mapping
 from relay.outbox.setup import map_outbox
 from relay.outbox.wire import Row, Stop
+from relay.pipeline import Statement
 from relay.queries import Queries, commas, compose, fragment
 from relay.schema import index_name, require_migrated, schema_of
 
@@ -30,8 +30,14 @@ _BACKLOG_SAMPLE = 500
 _LOCKED_RETRY = 0.5
 
 
-class Unreadable(Exception):
+class Unreadable(Unavailable):
     """The server cannot render some row of a read, such as one with text that has no form in UTF-8."""
+
+
+class Claim(NamedTuple):
+    lanes: list[int]
+    rows: list[Row]
+    answers: list[list[Any]]
 
 
 class Outbox:
@@ -45,6 +51,7 @@ class Outbox:
         idle = 2 * settings.outbox.produce_timeout + 5
         begin = opening(settings.database.timeout, idle=idle, lock=1, index_plans=True)
         self.begin = begin + b";" + self.queries["relaxed_commit"]
+        self._opening = [Statement(query) for query in self.begin.split(b";")]
 
     @classmethod
     def open(cls, conn: Connection, settings: Settings, *, again: bool = False) -> "Outbox":
@@ -84,12 +91,20 @@ class Outbox:
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise _unusable(self, error) from None
 
-    def claim(self, conn: Connection, most: int) -> list[int]:
-        return [lane for (lane,) in conn.run(self.queries["claim"], lanes=most)]
+    def claim(self, conn: Connection, most_lanes: int, most_rows: int, *more: Statement) -> Claim:
+        """Begins the transaction, locks lanes, reads their oldest rows and runs `more`, in one round trip."""
+        answers = _fetch(
+            conn,
+            *self._opening,
+            Statement(self.queries["claim"], {"lanes": most_lanes}),
+            Statement(self.queries["read"], {"rows": most_rows}),
+            *more,
+        )
+        [(lanes,)], rows, *others = answers[len(self._opening) :]
+        return Claim(lanes, self._fill_in(conn, rows), others)
 
-    def read(self, conn: Connection, lanes: list[int], limit: int) -> list[Row]:
-        """The lanes' oldest rows, in order, with nothing left out before the last."""
-        rows = _fetch(conn, self.queries["read"], lanes=integers(lanes), limit=limit)
+    def _fill_in(self, conn: Connection, rows: list[Row]) -> list[Row]:
+        """The rows in order and whole, with nothing left out before the last."""
         rows.sort(key=itemgetter(0))
         heavy = [row for row in rows if row[3] is None]
         if not heavy:
@@ -106,7 +121,8 @@ class Outbox:
 
     def read_whole(self, conn: Connection, rows: list[Any], budget: int) -> list[Row]:
         """Takes (order value, ctid) pairs. Stops at the budget, or at a row that has changed since."""
-        found = _fetch(conn, self.queries["read_heavy"], **_addresses(rows), budget=max(budget, 1))
+        parameters = {**_addresses(rows), "budget": max(budget, 1)}
+        [found] = _fetch(conn, Statement(self.queries["read_heavy"], parameters))
         changed = next((place for place, row in enumerate(found) if row[0] is None), len(found))
         return found[:changed]
 
@@ -147,7 +163,8 @@ class Outbox:
     def settle(self, conn: Connection, rows: list[Row]) -> None:
         """A row that the application has changed since it was read stays pending, and is sent again."""
         addresses = _addresses(rows)
-        [(settled, kept)] = conn.run(self.queries[self._settings.outbox.after_publish], **addresses)
+        query = self.queries[self._settings.outbox.after_publish]
+        [[(settled, kept)]] = conn.pipelined.run(Statement(query, addresses))
         if rows and not settled and (kept or conn.value(self.queries["untouched"], **addresses)):
             raise Unavailable(
                 f"no published row of {self.name} could be settled. Does a trigger or policy stop it?"
@@ -254,7 +271,8 @@ class OutboxLink:
             try:
                 self.outbox = Outbox.open(self._link.conn, self._settings, again=self._was_open)
                 self.opened()
-                self._link.conn.keep_plans()
+                if self._link.conn.is_direct():
+                    self.keep_plans()
                 self._was_open = True
             except BaseException:
                 self._link.close()
@@ -263,6 +281,9 @@ class OutboxLink:
 
     def opened(self) -> None:
         """Follows each new connection."""
+
+    def keep_plans(self) -> None:
+        self._link.conn.prepare_threshold = 2
 
     def close(self) -> None:
         self._link.close()
@@ -277,17 +298,11 @@ def _unusable(outbox: Outbox, error: psycopg.Error) -> ConfigError:
     )
 
 
-def _fetch(conn: Connection, query: bytes, **parameters: object) -> list[Row]:
-    """Text stays the bytes that the server sent."""
-    cursor = conn.cursor(binary=True)
-    as_bytes = cursor.adapters.get_loader(BYTEA_OID, Format.BINARY)
-    assert as_bytes
-    cursor.adapters.register_loader(TEXT_OID, as_bytes)
+def _fetch(conn: Connection, *statements: Statement) -> list[list[Any]]:
     try:
-        rows: list[Any] = cursor.execute(query, parameters).fetchall()
+        return conn.pipelined.run(*statements)
     except (psycopg.DataError, psycopg.errors.ProgramLimitExceeded) as error:
         raise Unreadable(describe(error)) from None
-    return rows
 
 
 def _addresses(rows: list[Any]) -> dict[str, str]:

@@ -24,7 +24,7 @@ def mark_before_acknowledgement():
 def no_lane_lock():
     """Rows are locked instead, as in most pollers."""
     _rewrite("outbox", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
-    _rewrite("outbox", "read", "LIMIT %(limit)s", "LIMIT %(limit)s FOR UPDATE SKIP LOCKED")
+    _rewrite("outbox", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
     Outbox.locked = lambda *_: []
 
 

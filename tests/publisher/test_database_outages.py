@@ -176,8 +176,7 @@ def test_a_client_that_freezes_while_receiving_rows_loses_its_lanes(new_rig, dat
     insert(database, "A", "a1")
     with connect(rig.settings.database) as frozen:
         outbox = Outbox.open(frozen, rig.settings)
-        frozen.run(outbox.begin)
-        outbox.claim(frozen, LANES)
+        outbox.claim(frozen, LANES, 0)
         # Far more than the sockets hold, and never read: the server stays active, blocked in a write.
         frozen.pgconn.send_query(b"SELECT repeat('x', 1000000) FROM generate_series(1, 200)")
         frozen.pgconn.flush()

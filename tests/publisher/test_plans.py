@@ -44,6 +44,7 @@ class Table:
         numbered = query.decode() % {name: f"${place}" for place, name in enumerate(names, 1)}
         values = sql.SQL(", ").join(sql.Literal(parameters[name]) for name in names).as_string(self.conn)
         self.conn.run(self.outbox.begin)
+        self.conn.execute("SET LOCAL relay.lanes = '{0,1,2,3}'")
         try:
             self.conn.execute(f"DEALLOCATE ALL; PREPARE explained AS {numbered}")
             execute = "EXECUTE explained" + (f"({values})" if names else "")
@@ -66,8 +67,8 @@ class Table:
         return self.outbox.queries["claim"].replace(b"%(lanes)s", b"(SELECT %d)" % lanes)
 
     def read(self, limit):
-        with self.conn.atomic(self.outbox.begin):
-            return self.outbox.read(self.conn, list(range(LANES)), limit)
+        with self.conn.atomic(None):
+            return self.outbox.claim(self.conn, LANES, LANES * limit).rows
 
     def raise_floors(self):
         with pytest.MonkeyPatch.context() as patch:
@@ -107,8 +108,8 @@ def table(request, postgres_url, migrated_template):
         analyze("when all was published")
         insert_many(database, HOLDS, prefix="held-")
         stops = [Stop("parked", "bad"), Stop("waiting", "missing"), Stop("waiting", "no leader", 3)]
+        rows = table.read(HOLDS)
         with table.conn.atomic(table.outbox.begin):
-            rows = table.outbox.read(table.conn, list(range(LANES)), HOLDS)
             table.outbox.hold(table.conn, [(row, stops[row[0] % 3]) for row in rows], {})
         insert_many(database, HELD, aggregates=HOLDS, prefix="held-")
         table.raise_floors()
@@ -122,7 +123,7 @@ def test_a_claim_reads_one_row_of_each_lane(table):
 
 
 def test_a_read_stops_at_its_limit(table):
-    table.assert_reads("read", BATCH + 2, lanes=integers(range(4)), limit=BATCH // 4)
+    table.assert_reads("read", BATCH + 2, rows=BATCH)
     table.assert_reads("oldest", 3, lane=3)
 
 
@@ -187,7 +188,7 @@ def test_a_table_that_is_emptied_as_it_is_published(relay, empty_database):
     insert_many(database, BACKLOG)
     with open_table(database, **outbox) as table:
         table.assert_reads(table.claim(LANES), LANES)
-        table.assert_reads("read", BATCH, lanes=integers(range(4)), limit=BATCH // 4)
+        table.assert_reads("read", BATCH, rows=BATCH)
         for size in (1, BATCH, 4000):
             addresses = _addresses(table.read(size // LANES + 1)[-size:])
             for name in ("delete", "unlocked", "read_heavy"):
