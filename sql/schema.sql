@@ -32,12 +32,13 @@ BEGIN;
 SET LOCAL lock_timeout = '500ms';
 
 -- name: create_outbox
+-- A mark adds a second entry to both unique indexes. With room for it, no page is cleaned or split.
 CREATE TABLE {table} (
-    id bigserial PRIMARY KEY,
+    id bigserial PRIMARY KEY WITH (fillfactor = 45),
     aggregate_type text NOT NULL,
     aggregate_id text NOT NULL,
     event_type text NOT NULL,
-    event_id text COLLATE "C" NOT NULL UNIQUE DEFAULT {schema}.new_event_id()::text,
+    event_id text COLLATE "C" NOT NULL UNIQUE WITH (fillfactor = 45) DEFAULT {schema}.new_event_id()::text,
     payload jsonb,
     created_at timestamptz NOT NULL DEFAULT now(),
     published_at timestamptz,
