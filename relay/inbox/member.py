@@ -86,13 +86,14 @@ class Member:
             topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
         )
 
-    def fetch(self, wait: float) -> bool:
+    def fetch(self, wait: float, room: int) -> bool:
         """Waits for the first record only, and takes what else is there. Returns whether anything came."""
+        most = min(max(room, 1), _FETCH_COUNT)
         try:
-            messages = self._consumer.consume(1, wait) if wait else self._consumer.consume(_FETCH_COUNT, 0)
+            messages = self._consumer.consume(1, wait) if wait else self._consumer.consume(most, 0)
             self._take(messages)
-            if wait and messages:
-                self._take(self._consumer.consume(_FETCH_COUNT, 0))
+            if wait and messages and most > 1:
+                self._take(self._consumer.consume(most - 1, 0))
         except KafkaException as error:
             self._failure = self._failure or self._fatal(error.args[0])
         if self._failure:

@@ -67,6 +67,8 @@ class Sink:
         if self._job is None and time.monotonic() >= self._next_job:
             self._start_job(member)
         elif self._job and not fetched:
+            if self._job.batch and not self._job.surplus:
+                self._writer.expect(member.buffer)
             futures.wait([self._job.future], _POLL)
         if time.monotonic() >= self._next_commit:
             self._next_commit = time.monotonic() + _COMMIT_INTERVAL
@@ -106,7 +108,7 @@ class Sink:
         if fill >= 1 and not member.paused:
             time.sleep(0 if busy else _POLL)
             return False
-        return member.fetch(0 if busy else _POLL)
+        return member.fetch(0 if busy else _POLL, self._own.batch_size - len(member.buffer))
 
     def _fill(self, member: Member) -> float:
         return max(len(member.buffer) / self._own.batch_size, member.buffer_bytes / self._own.batch_bytes)

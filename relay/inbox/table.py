@@ -46,14 +46,26 @@ class Inbox:
         self._queries, self._stores = queries, stores
         self.on_send: Callable[[], None] = lambda: None
         self._pack = byteas if as_bytes else encoded_texts
+        self._packed_ahead: tuple[list[Received], dict[str, object]] = [], {}
 
-    def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
-        """Returns the events that are new. Their ids must differ."""
+    def pack_ahead(self, events: list[Received]) -> None:
+        """From another thread. It spares `insert` the work, if that is given these very events."""
+        if self._packed_ahead[0] != events:
+            self._packed_ahead = events, self._columns(events)
+
+    def _columns(self, events: list[Received]) -> dict[str, object]:
         values = positions(events)
         values["aggregate_types"] = texts([event.aggregate_type for event in events])
         if self._stores:
             values["contents"] = self._pack([event.raw for event in events])
             values["headers"] = encoded_texts([to_json(event.headers) for event in events])
+        return values
+
+    def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
+        """Returns the events that are new. Their ids must differ."""
+        (packed, values), self._packed_ahead = self._packed_ahead, ([], {})
+        if not events or packed != events:
+            values = self._columns(events)
         self.on_send()
         new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))
         if new is None:

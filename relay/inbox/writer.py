@@ -123,6 +123,11 @@ class Writer:
     ) -> dict[Partition, Position]:
         return self.offsets.position(self.connect(), partitions, doubted)
 
+    def expect(self, events: list[Received]) -> None:
+        """From the thread that fetches, which has time while the database writes the batch before these."""
+        if len(events) == self._most_events and not self._sink.event_types:
+            self._applier.inbox.pack_ahead(_within(events, self._sink.batch_bytes))
+
     def write(self, batch: Batch) -> Written:
         """One transaction: the dedup records, the effects, the parked events and the offsets."""
         conn, events = self.connect(), _within(batch.events[: self._most_events], self._sink.batch_bytes)

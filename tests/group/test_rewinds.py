@@ -40,17 +40,17 @@ def test_a_pause_after_a_seek_back_skips_nothing(new_scene):
     settings, partition = settings_of(scene), (scene.topic, 0)
     member = Member(settings, scene.name, 1, Reader(settings.sinks[scene.name]), lambda: None)
     try:
-        repeat(lambda: member.fetch(0.05), lambda: member.readings)
+        repeat(lambda: member.fetch(0.05, 100), lambda: member.readings)
         reading = member.readings[partition]
         repeat(lambda: member.start_at(partition, Position("id", 0)), lambda: reading.position)
-        repeat(lambda: member.fetch(0.05), lambda: reading.fetched == 10)
+        repeat(lambda: member.fetch(0.05, 100), lambda: reading.fetched == 10)
 
         member.unposition([partition])
         scene.send(5)
         member.start_at(partition, Position("id", 3))
         member.set_paused(True)
         member.set_paused(False)
-        repeat(lambda: member.fetch(0.05), lambda: reading.fetched == 15)
+        repeat(lambda: member.fetch(0.05, 100), lambda: reading.fetched == 15)
         assert [event.offset for event in member.buffer] == list(range(3, 15))
     finally:
         member.leave(commit=False)
