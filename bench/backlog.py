@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from bench import contenders
 from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, READ_THE_LOG, TUNED_DEBEZIUM
@@ -94,7 +95,8 @@ def large_table(lab, report):
     """The large backlog is run once. It leaves the history for the runs after it."""
     usual, many, runs = _usual_rate(lab, report), 10 * lab.events, []
     with lab.database() as database:
-        load(database, many)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(load, [database] * 2, [many // 2] * 2))
         lab.settle(database)
         rate = drain(lab, MARK, database, many)[RATE]
         report.ratio(f"A backlog of {many:,}", rate, usual, "events/s", at_least=0.8)

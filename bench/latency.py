@@ -5,11 +5,12 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 from confluent_kafka import TopicPartition
 
 from bench import contenders
-from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, TUNED_DEBEZIUM
+from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, READ_THE_LOG, TUNED_DEBEZIUM
 from bench.lab import AGGREGATES, PATIENCE, PAYLOAD, SERIES, load
 from bench.report import medians
 from tests.support.waiting import wait_until
@@ -17,14 +18,16 @@ from tests.support.waiting import wait_until
 P50, P99 = "Latency p50, ms", "Latency p99, ms"
 RATE = 500
 WARM_SECONDS, SECONDS = 4, 10
+# A JVM compiles for this long under a load that is new to it, on cores that the others need.
+CONNECT_WARM_SECONDS, BROKER_WARM_SECONDS = 35, 60
 WARM_EVENTS = 100_000
 HELD_AGGREGATES, HELD_ROWS = 100, 100_000
 INSERT = """INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
             VALUES ('order', %s, 'OrderChanged', %s) RETURNING id"""
 
 
-def measure(lab, database, topic, label):
-    count = RATE * (WARM_SECONDS + SECONDS)
+def measure(lab, database, topic, label, warm_seconds=WARM_SECONDS):
+    count = RATE * (warm_seconds + SECONDS)
     arrived, deadline = {}, time.monotonic() + 120
     ends = [TopicPartition(topic, *end) for end in lab.topics.end_offsets(topic).items()]
     with lab.consumer(topic) as consumer, ThreadPoolExecutor(1) as pool:
@@ -35,7 +38,7 @@ def measure(lab, database, topic, label):
             if message := consumer.poll(0.5):
                 now = time.perf_counter()
                 arrived.setdefault(int(dict(message.headers())["sequence"]), now)
-    times = [1000 * (arrived[order] - sent) for order, sent in writing.result()[RATE * WARM_SECONDS :]]
+    times = [1000 * (arrived[order] - sent) for order, sent in writing.result()[RATE * warm_seconds :]]
     cuts = statistics.quantiles(times, n=100)
     lab.say(f"{label}: p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms")
     return {P50: cuts[49], P99: cuts[98]}
@@ -60,7 +63,14 @@ def _pass_events(lab, database, topic, events):
     wait_until(lambda: time.sleep(0.2) or lab.topics.count(topic) >= goal, PATIENCE)
 
 
+@cache
+def _warm_the_broker(lab):
+    with lab.database() as database, lab.topic() as topic, contenders.relay(lab, database, topic):
+        measure(lab, database, topic, "warming the broker", BROKER_WARM_SECONDS)
+
+
 def compare(lab, report, names):
+    _warm_the_broker(lab)
     names, runs = [name for name in names if name != DELETE], defaultdict(list)
     for name in names * lab.runs:
         with lab.database() as database, lab.topic() as topic:
@@ -69,7 +79,8 @@ def compare(lab, report, names):
             with CONTENDERS[name](lab, database, topic):
                 _pass_events(lab, database, topic, WARM_EVENTS)
                 lab.settle(database)
-                runs[name].append(measure(lab, database, topic, name))
+                warm_seconds = CONNECT_WARM_SECONDS if name in READ_THE_LOG else WARM_SECONDS
+                runs[name].append(measure(lab, database, topic, name, warm_seconds))
     found = {name: medians(runs[name]) for name in names}
     for name in names:
         report.add(name, found[name])
@@ -80,6 +91,7 @@ def compare(lab, report, names):
 
 
 def _before_and_after(lab, report, what, burden, config=None):
+    _warm_the_broker(lab)
     before, after = [], []
     for _ in range(lab.runs):
         with (
