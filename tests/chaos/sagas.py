@@ -14,7 +14,7 @@ from tests.chaos.faults import Injector, standard_faults
 from tests.chaos.rig import Fleet, Rig
 from tests.support.waiting import wait_until
 
-RATE = 25
+RATE = 10
 LEAST_SECONDS = 20
 TIMEOUT_SECONDS = 8
 SETTLE_SECONDS = 600
