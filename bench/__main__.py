@@ -52,9 +52,9 @@ def main(parts, events, runs, only, output):
             else:
                 OWN_TARGETS[part](lab, report)
             (output / "results.md").write_text(report.markdown() + "\n", encoding="utf-8")
+            if charted := [h for h in CHARTED if any(h in figures for figures in report.contenders.values())]:
+                report.chart(output / "chart.svg", charted)
     click.echo(report.markdown())
-    if charted := [h for h in CHARTED if any(h in figures for figures in report.contenders.values())]:
-        report.chart(output / "chart.svg", charted)
     say(f"The results are in {output}")
 
 

@@ -81,7 +81,7 @@ def test_tls_refuses_an_unknown_broker_until_its_authority_is_trusted(secured, f
     flow.ends_without_showing()
 
 
-def test_mutual_tls_takes_up_a_certificate_that_is_replaced_after_its_key(secured, flow, relay):
+def test_mutual_tls_takes_up_a_certificate_that_follows_its_key(secured, flow, relay, tmp_path_factory):
     client = issue(relay.folder, "client")  # self-signed, so the broker refuses it
     files = {"ssl.certificate.location": client.certificate, "ssl.key.location": client.key}
     flow.write()
@@ -91,10 +91,10 @@ def test_mutual_tls_takes_up_a_certificate_that_is_replaced_after_its_key(secure
         daemon.wait_for_log("outage", kind="kafka", loop=loop)
     assert secured.topics.count(flow.topic) == 0
 
-    renewed = issue(relay.folder, "renewed", secured.authority)
-    renewed.key.replace(client.key)
+    renewed = issue(tmp_path_factory.mktemp("renewed"), "client", secured.authority)
+    client.key.write_bytes(renewed.key.read_bytes())
     daemon.wait_for_log("outage", kind="configuration")
-    renewed.certificate.replace(client.certificate)
+    client.certificate.write_bytes(renewed.certificate.read_bytes())
     flow.carries()
     flow.ends_without_showing(client.key.read_text().splitlines()[1])
 
