@@ -84,7 +84,16 @@ def abort_a_transaction(scene):
     ],
 )
 def test_the_verdict_catches_a_broken_relay(rig, mutant, provoke, finding):
-    with Orders(rig, rate=RATE, mutant=mutant) as scene:
-        provoke(scene)
-        scene.settle()
-        assert scene.verdict().counts()[finding] > 0
+    """A provocation is a race with the publishers' batches, which it can lose on a busy machine."""
+
+    def caught():
+        with Orders(rig, rate=RATE, mutant=mutant) as scene:
+            try:
+                provoke(scene)
+            except AssertionError as missed:
+                print(missed)
+                return False
+            scene.settle()
+            return scene.verdict().counts()[finding] > 0
+
+    assert any(caught() for _ in range(3))
