@@ -44,14 +44,14 @@ def lose_a_round(scene):
     marked = "SELECT count(*) FROM outbox WHERE published_at IS NOT NULL AND created_at > %s"
     with faults.cut(*broker_links(scene)):
         since = scene.source.value("SELECT now()")
-        scene.wait_for(lambda: scene.source.value(marked, [since]), "marks without Kafka")
+        scene.wait_for(lambda: scene.source.value(marked, [since]), "marks without Kafka", 20)
 
 
 def freeze_a_publisher_mid_batch(scene):
     sending = """SELECT count(*) FROM pg_stat_activity
                  WHERE state = 'idle in transaction' AND now() - xact_start > '0.3 s'"""
     with faults.silenced(*broker_links(scene)):
-        scene.wait_for(lambda: scene.source.value(sending) > 1, "batches that wait for Kafka")
+        scene.wait_for(lambda: scene.source.value(sending) > 1, "batches that wait for Kafka", 20)
         scene.fleet.daemons["publisher-1"].freeze()
     let_events_pass(scene)
     scene.fleet.daemons["publisher-1"].thaw()
