@@ -102,7 +102,8 @@ def test_status_shows_one_server_while_the_other_is_down(relay, database, topics
             lines = watch.stdout.split("\n")[:-1]
             return json.loads(lines[-1]) if lines else None
 
-        shown = watch.wait_for(last)
+        # A broker that has just started may miss the first look.
+        shown = watch.wait_for(lambda: (look := last()) and len(look["unreached"]) < 2 and look)
         assert [missed["server"] for missed in shown["unreached"]] == ["database"]
         assert (shown["outbox"], shown["sinks"][0]["lag"], shown["sinks"][0]["parked"]) == (None, 2, None)
 
