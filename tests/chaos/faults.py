@@ -1,4 +1,4 @@
-"""Faults, and the seeded schedule that does them. Each is a context manager that mends itself on leaving."""
+"""Faults, and the seeded schedule that does them. Each returns a context that mends it on leaving."""
 
 import contextlib
 import random
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple
 
 import psycopg
@@ -55,58 +56,54 @@ def standard_faults(rig, fleet):
 
 
 @contextlib.contextmanager
+def _then(mend, *subjects):
+    """Also after an error: the rig outlives a test that fails."""
+    try:
+        yield
+    finally:
+        for subject in subjects:
+            mend(subject)
+
+
 def end_daemon(fleet, number, name):
     daemon = fleet.daemons.pop(name)
     assert daemon.returncode is None, f"{name} ended by itself:\n{daemon.describe()}"
     daemon.stop(number)
-    yield
-    fleet.start(name)
+    return _then(fleet.start, name)
 
 
-@contextlib.contextmanager
-def frozen(process):
-    process.freeze()
-    yield
-    process.thaw()
+def frozen(*processes):
+    for process in processes:
+        process.freeze()
+    return _then(methodcaller("thaw"), *processes)
 
 
-@contextlib.contextmanager
 def kill_broker(broker):
     broker.kill()
-    yield
-    broker.start()
+    return _then(methodcaller("start"), broker)
 
 
-@contextlib.contextmanager
 def crash_postgres(server):
     server.crash()
-    yield
-    server.start()
+    return _then(methodcaller("start"), server)
 
 
-@contextlib.contextmanager
 def terminate_backends(server):
     with psycopg.connect(server.superuser_url, autocommit=True) as conn:
         conn.execute(_TERMINATE)
-    yield
+    return contextlib.nullcontext()
 
 
-@contextlib.contextmanager
 def cut(*links):
     for link in links:
         link.cut()
-    yield
-    for link in links:
-        link.restore()
+    return _then(methodcaller("restore"), *links)
 
 
-@contextlib.contextmanager
 def silenced(*links, requests=True):
     for link in links:
         link.silence(requests=requests)
-    yield
-    for link in links:
-        link.restore()
+    return _then(methodcaller("restore"), *links)
 
 
 class Injector(contextlib.AbstractContextManager):

@@ -35,11 +35,11 @@ class Verdict:
 
 
 class Orders(contextlib.ExitStack):
-    """`mutant` names a fault of mutants.py that every relay process is to have."""
+    """`mutant` names a fault of mutants.py that every relay process is to have. `env` is the publishers'."""
 
-    def __init__(self, rig, seed=0, rate=1500, mutant=None):
+    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None):
         super().__init__()
-        self.rig, self._seed, self._rate = rig, seed, rate
+        self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
         self._module = ("tests.chaos.mutants", mutant) if mutant else ()
         self._chance = random.Random(seed)
 
@@ -54,7 +54,7 @@ class Orders(contextlib.ExitStack):
         self._sink = sink
         self.fleet = self.enter_context(Fleet(rig, *self._module))
         for number in (1, 2, 3):
-            self.fleet.add(f"publisher-{number}", "publish", **self._publishing)
+            self.fleet.add(f"publisher-{number}", "publish", **self._publishing, env=self._env)
             self.fleet.add(f"sink-{number}", "sink", sink, **self._sinking)
         sizes = (1, 1, 2, 5, 20, 60)
         self.writers = self.enter_context(
@@ -84,27 +84,27 @@ class Orders(contextlib.ExitStack):
             Fault("aborted Kafka transaction", 2, "stranger", self.aborted_transaction, 2),
         ]
 
-    def _write(self, order, **event):
+    def write(self, order=None, **event):
         """Returns the id of every try, since one whose answer to COMMIT was lost may have committed."""
         ids, order = [], self._chance.randrange(20) if order is None else order
 
-        def write():
+        def attempt():
             with psycopg.connect(self.source.url) as conn:
                 ids.extend(write_events(conn, "order", f"order-{order}", 1, **event))
 
-        _patiently(write)
+        _patiently(attempt)
         return ids
 
     @contextlib.contextmanager
     def oversized_event(self, order=None):
-        ids = self._write(order, padding=TOPIC_LIMIT + 1)
+        ids = self.write(order, padding=TOPIC_LIMIT + 1)
         yield
         mend = "UPDATE outbox SET payload = payload - 'padding' WHERE event_id = ANY (%s)"
         _patiently(lambda: self.source.execute(mend, [ids]))
 
     @contextlib.contextmanager
     def poison_event(self, order=None):
-        ids = self._write(order, event_type="Poison")
+        ids = self.write(order, event_type="Poison")
         yield
         cure = "INSERT INTO antidotes SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING"
         _patiently(lambda: self.target.execute(cure, [ids]))
@@ -148,11 +148,14 @@ class Orders(contextlib.ExitStack):
         wait_until(moved, 3 * SETTLE_SECONDS, "the repartition")
         yield
 
-    def settle(self):
-        """The daemons that lived through the faults must finish the work themselves, unaided."""
+    def empty_the_outbox(self):
         self.writers.stop()
         unpublished = "SELECT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)"
         self.wait_for(lambda: time.sleep(0.5) or not self.source.value(unpublished), "an empty outbox")
+
+    def settle(self):
+        """The daemons that lived through the faults must finish the work themselves, unaided."""
+        self.empty_the_outbox()
         stored = "SELECT partition, next_offset FROM relay.offsets"
         aside = "SELECT count(*) FROM relay.sink_events"
 

@@ -1,5 +1,8 @@
 """A short run of the fault suite, and proof that its verdict can be bad."""
 
+import contextlib
+
+import psycopg
 import pytest
 
 from tests.chaos import faults, orders
@@ -9,7 +12,8 @@ from tests.chaos.rig import Rig
 pytestmark = [pytest.mark.xdist_group("chaos"), pytest.mark.timeout(900)]
 
 RATE = 300
-HOT = 0
+ORDER = 0
+PATIENCE = 60
 
 
 @pytest.fixture(scope="module")
@@ -35,37 +39,39 @@ def logged(scene, event):
     return any(daemon.logs(event) for daemon in scene.fleet.daemons.values())
 
 
-def let_events_pass(scene):
-    goal = scene.applied() + RATE
-    scene.wait_for(lambda: scene.applied() > goal, "more effects")
+def wait_for_mark(scene, ids):
+    marked = "SELECT count(published_at) FROM outbox WHERE event_id = ANY (%s)"
+    scene.wait_for(lambda: scene.source.value(marked, [ids]), "a mark", PATIENCE)
 
 
 def lose_a_round(scene):
-    marked = "SELECT count(*) FROM outbox WHERE published_at IS NOT NULL AND created_at > %s"
     with faults.cut(*broker_links(scene)):
-        since = scene.source.value("SELECT now()")
-        scene.wait_for(lambda: scene.source.value(marked, [since]), "marks without Kafka", 20)
+        wait_for_mark(scene, scene.write(ORDER))
 
 
 def freeze_a_publisher_mid_batch(scene):
-    sending = """SELECT count(*) FROM pg_stat_activity
-                 WHERE state = 'idle in transaction' AND now() - xact_start > '0.3 s'"""
-    with faults.silenced(*broker_links(scene)):
-        scene.wait_for(lambda: scene.source.value(sending) > 1, "batches that wait for Kafka", 20)
-        scene.fleet.daemons["publisher-1"].freeze()
-    let_events_pass(scene)
-    scene.fleet.daemons["publisher-1"].thaw()
+    """The first publisher has an event that Kafka never got, while the others send the next one."""
+    first, *others = (scene.fleet.daemons[f"publisher-{number}"] for number in (1, 2, 3))
+    in_hand = """SELECT count(*) FROM outbox o JOIN pg_stat_activity ON backend_xid = o.xmax
+                 WHERE state = 'idle in transaction' AND now() - state_change > '1 s' AND event_id = ANY (%s)"""
+    with contextlib.ExitStack() as until_the_end:
+        with faults.frozen(*others):
+            wait_for_mark(scene, scene.write(ORDER))  # so that the first knows the topic
+            with faults.cut(*broker_links(scene)):
+                ids = scene.write(ORDER)
+                scene.wait_for(lambda: scene.source.value(in_hand, [ids]), "a batch in hand", PATIENCE)
+                until_the_end.enter_context(faults.frozen(first))
+        wait_for_mark(scene, scene.write(ORDER))
 
 
 def repeat_events(scene):
-    let_events_pass(scene)
-    scene.source.execute("UPDATE outbox SET published_at = NULL WHERE id < 100")
+    scene.source.execute("UPDATE outbox SET published_at = NULL")
 
 
 def park_an_event(scene):
-    with scene.oversized_event(HOT):
-        scene.wait_for(lambda: logged(scene, "parked"), "the parking")
-        let_events_pass(scene)
+    with scene.oversized_event(ORDER):
+        scene.wait_for(lambda: logged(scene, "parked"), "the parking", PATIENCE)
+        wait_for_mark(scene, scene.write(ORDER))
 
 
 def abort_a_transaction(scene):
@@ -74,26 +80,27 @@ def abort_a_transaction(scene):
 
 
 @pytest.mark.parametrize(
-    ("mutant", "provoke", "finding"),
+    ("mutant", "provoke", "finding", "env"),
     [
-        ("mark_before_acknowledgement", lose_a_round, "lost"),
-        ("no_lane_lock", freeze_a_publisher_mid_batch, "overtaken"),
-        ("no_dedup", repeat_events, "doubled"),
-        ("no_hold", park_an_event, "overtaken"),
-        ("reads_aborted_transactions", abort_a_transaction, "phantom"),
+        ("mark_before_acknowledgement", lose_a_round, "lost", {}),
+        ("no_lane_lock", freeze_a_publisher_mid_batch, "overtaken", {"RELAY_OUTBOX_PRODUCE_TIMEOUT": "30"}),
+        ("no_dedup", repeat_events, "doubled", {}),
+        ("no_hold", park_an_event, "overtaken", {}),
+        ("reads_aborted_transactions", abort_a_transaction, "phantom", {}),
     ],
 )
-def test_the_verdict_catches_a_broken_relay(rig, mutant, provoke, finding):
-    """A provocation is a race with the publishers' batches, which it can lose on a busy machine."""
+def test_the_verdict_catches_a_broken_relay(rig, mutant, provoke, finding, env):
+    """The writers have stopped, so that a provocation races with no batch but its own."""
+    with Orders(rig, rate=RATE, mutant=mutant, env=env) as scene:
+        scene.empty_the_outbox()
+        provoke(scene)
+        scene.settle()
+        assert scene.verdict().counts()[finding] > 0
 
-    def caught():
-        with Orders(rig, rate=RATE, mutant=mutant) as scene:
-            try:
-                provoke(scene)
-            except AssertionError as missed:
-                print(missed)
-                return False
-            scene.settle()
-            return scene.verdict().counts()[finding] > 0
 
-    assert any(caught() for _ in range(3))
+def test_a_fault_is_mended_when_its_test_fails(rig):
+    database = rig.database(0)
+    with pytest.raises(AssertionError), faults.cut(rig.links["postgres-0"]):
+        raise AssertionError
+    with psycopg.connect(rig.proxied(database)) as conn:
+        assert conn.execute("SELECT 1").fetchone() == (1,)
