@@ -87,8 +87,11 @@ CASE WHEN tombstone THEN {of_tombstone} ELSE {of_row} END;
 -- Everything below a null is null, not absent.
 CASE WHEN {value} = 'null' THEN 'null'::jsonb END;
 
--- name: header
-(headers -> {name}::text);
+-- name: member
+({object} -> {name}::text);
+
+-- name: scalar_member
+({object} ->> {name}::text);
 
 -- name: scalar_of
 ({value} #>> ARRAY[]::text[]);

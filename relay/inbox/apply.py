@@ -71,6 +71,12 @@ class Applier:
         self._stop_after: int | None = None
         self._most_events: int | None = None  # once a transaction has run out of locks
 
+    def expect(self, events: list[Received]) -> None:
+        """From another thread: these are likely to be the next batch."""
+        self.inbox.packing.expect(events)
+        if isinstance(self._handler, UpsertHandler):
+            self._handler.expect(events)
+
     def apply(
         self,
         conn: Connection,

@@ -57,12 +57,15 @@ class Sink:
         self._job: _Job | None = None
         self._next_job = self._next_upkeep = self._next_commit = self._had_room = 0.0
         self._wrote_since_upkeep = False
+        self._unobserved: list[Written] = []
 
     def step(self) -> float:
         member = self.member or self._join()
         if self.stalled:
             raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
         self._finish_job(member)
+        if not member.buffer:
+            self._observe()
         fetched = self._fetch(member)
         if self._job is None and time.monotonic() >= self._next_job:
             self._start_job(member)
@@ -70,10 +73,17 @@ class Sink:
             if self._job.batch and not self._job.surplus:
                 self._writer.expect(member.buffer)
             futures.wait([self._job.future], _POLL)
+        self._observe()
         if time.monotonic() >= self._next_commit:
             self._next_commit = time.monotonic() + _COMMIT_INTERVAL
             member.commit()
         return 0
+
+    def _observe(self) -> None:
+        """On a backlog, after the next batch is on its way: the database would idle while events are aged and freed."""
+        while self._unobserved:
+            written = self._unobserved.pop()
+            self._writer.observe_ages(written.applied, written.committed_at)
 
     def oldest_event(self) -> Received | None:
         """For another thread."""
@@ -181,6 +191,7 @@ class Sink:
                 offset=written.offsets[partition]
             )
         self._wrote_since_upkeep = True
+        self._unobserved.append(written)
 
     def _before_revoke(self) -> None:
         """If the batch does not end in time, its lock on the offsets keeps the next owner safe."""

@@ -86,8 +86,8 @@ class Target:
             return sql.SQL("now()")
         if not path:
             return sql.Identifier(self.field)
-        if self.field == "headers":
-            return part("header", name=sql.Literal(path))
+        if self._is_member:
+            return part("member", object=sql.Identifier(self.field), name=sql.Literal(path))
         steps = path.split(".")
         *parents, whole = (part("path", path=sql.Literal(steps[: n + 1])) for n in range(len(steps)))
         nulls = [part("if_null", value=parent) for parent in parents]
@@ -96,6 +96,9 @@ class Target:
     @property
     def scalar(self) -> sql.Composable:
         """NULL for JSON's null too."""
+        if self._is_member:
+            name = sql.Literal(self.source.partition(".")[2])
+            return part("scalar_member", object=sql.Identifier(self.field), name=name)
         return part("scalar_of", value=self.value) if self._kind == "jsonb" else self.value
 
     @property
@@ -112,6 +115,12 @@ class Target:
         if column.type == "timestamp without time zone":
             value = part("utc_of", value=value)  # a plain cast would drop the offset
         return compose("{value}::{type}", value=value, type=column.rounding_type_sql)
+
+    @property
+    def _is_member(self) -> bool:
+        """Read more cheaply than by a path, whose steps may also be places in an array."""
+        _, _, path = self.source.partition(".")
+        return path.isidentifier() or (bool(path) and self.field == "headers")
 
     @property
     def _kind(self) -> str | None:

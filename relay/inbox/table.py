@@ -10,6 +10,7 @@ from relay.arrays import byteas, encoded_texts, integers, texts
 from relay.catalog import Table
 from relay.config import Settings
 from relay.database import Connection
+from relay.inbox.ahead import Ahead
 from relay.inbox.records import Received
 from relay.queries import Queries, compose
 from relay.schema import schema_of
@@ -46,12 +47,7 @@ class Inbox:
         self._queries, self._stores = queries, stores
         self.on_send: Callable[[], None] = lambda: None
         self._pack = byteas if as_bytes else encoded_texts
-        self._packed_ahead: tuple[list[Received], dict[str, object]] = [], {}
-
-    def pack_ahead(self, events: list[Received]) -> None:
-        """From another thread. It spares `insert` the work, if that is given these very events."""
-        if self._packed_ahead[0] != events:
-            self._packed_ahead = events, self._columns(events)
+        self.packing = Ahead(self._columns)
 
     def _columns(self, events: list[Received]) -> dict[str, object]:
         values = positions(events)
@@ -63,9 +59,7 @@ class Inbox:
 
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
         """Returns the events that are new. Their ids must differ."""
-        (packed, values), self._packed_ahead = self._packed_ahead, ([], {})
-        if not events or packed != events:
-            values = self._columns(events)
+        values = self.packing.take(events)
         self.on_send()
         new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))
         if new is None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from psycopg import sql
@@ -12,6 +12,7 @@ from relay.config import UpsertSettings
 from relay.database import Connection
 from relay.errors import ConfigError, describe
 from relay.inbox import formats
+from relay.inbox.ahead import Ahead
 from relay.inbox.handlers import Handled
 from relay.inbox.records import Received
 from relay.inbox.sources import FIELDS, Target, check_source, part, sent_events
@@ -24,13 +25,13 @@ class _Raced(Exception):
     """Another transaction changed a row between the statement's reading and its writing."""
 
 
-class _Statement(NamedTuple):
-    query: bytes
-    fields: list[str]
+class _Statement:
+    def __init__(self, query: bytes, fields: list[str]) -> None:
+        self.query, self.fields = query, fields
+        self.packing = Ahead(lambda events: [FIELDS[field][1](events) for field in fields])
 
     def run(self, conn: Connection, events: list[Received]) -> tuple[Any, ...]:
-        arrays = [FIELDS[field][1](events) for field in self.fields]
-        return psycopg.RawCursor(conn).execute(self.query, arrays).fetchall()[0]
+        return psycopg.RawCursor(conn).execute(self.query, self.packing.take(events)).fetchall()[0]
 
 
 def _all(tests: list[sql.Composable]) -> sql.Composable:
@@ -100,6 +101,9 @@ class UpsertHandler:
                     f"{self._setting}.columns: {column.name!r} is NOT NULL with no default. Give it a source."
                 )
 
+    def expect(self, events: list[Received]) -> None:
+        self._upsert.packing.expect(events)
+
     def check_payload(self, event: Received) -> None:
         if event.raw is not None and not self._as_bytes:
             formats.check_jsonb(event.raw)
@@ -142,7 +146,8 @@ class UpsertHandler:
         return [phases[phase] for phase in sorted(phases)]
 
     def _incoming(self, targets: list[Target], required: list[Target]) -> sql.Composable:
-        typed = [part("typed", typed=t.typed, name=t.name, value=t.value, has=t.has) for t in targets]
+        given = {t: sql.Literal(True) if t in required else t.value for t in targets}
+        typed = [part("typed", typed=t.typed, name=t.name, value=given[t], has=t.has) for t in targets]
         return part(
             "incoming",
             sent=sent_events(_fields_of(targets)),

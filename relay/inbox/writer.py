@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import attrgetter
 from threading import Event
@@ -53,6 +53,8 @@ class Batch:
 class Written:
     offsets: dict[Partition, int]
     left: list[Received]
+    applied: list[Received]
+    committed_at: float = field(default_factory=time.time)
 
 
 class Writer:
@@ -126,7 +128,7 @@ class Writer:
     def expect(self, events: list[Received]) -> None:
         """From the thread that fetches, which has time while the database writes the batch before these."""
         if len(events) == self._most_events and not self._sink.event_types:
-            self._applier.inbox.pack_ahead(_within(events, self._sink.batch_bytes))
+            self._applier.expect(_within(events, self._sink.batch_bytes))
 
     def write(self, batch: Batch) -> Written:
         """One transaction: the dedup records, the effects, the parked events and the offsets."""
@@ -153,7 +155,7 @@ class Writer:
                 break
         metrics.COMMIT_TIME.observe(self._name, [time.monotonic() - committing])
         self._report(outcome, parked)
-        return Written(offsets, left)
+        return Written(offsets, left, outcome.applied)
 
     def look_after(self, positions: dict[Partition, Position]) -> bool:
         """Retries the holds that are due, and notices a restore. Returns whether any hold was due."""
@@ -167,11 +169,17 @@ class Writer:
         self._fewer_retries = None
         if retried:
             self._report(*retried)
+            self.observe_ages(retried[0].applied, time.time())
         stored = self.offsets.stored(conn)
         if any(p not in stored or stored[p][:2] != position[:2] for p, position in positions.items()):
             raise OffsetsMoved
         self._check_topics(positions, _IDLE_TOPIC_ID_TRUST)
         return retried is not None
+
+    def observe_ages(self, applied: list[Received], now: float) -> None:
+        """From either thread."""
+        times = [at.timestamp() if (at := e.occurred_at) else e.timestamp / 1000 for e in applied]
+        metrics.END_TO_END.observe(self._name, [now - at if at < now else 0.0 for at in times])
 
     @contextmanager
     def _fewer_after_failure(self, tried: int) -> Iterator[None]:
@@ -212,7 +220,7 @@ class Writer:
         self._topics_checked = started
 
     def _report(self, outcome: Outcome, parked: list[Received]) -> None:
-        name, now = self._name, time.time()
+        name = self._name
         if not outcome.count:
             return
         fitting = int(outcome.count * self._batch_time / 2 / max(outcome.seconds, 1e-6))
@@ -227,8 +235,6 @@ class Writer:
         metrics.REGRESSIONS.labels(name).inc(len(outcome.regressions))
         metrics.ERRORS.labels("bad_event").inc(len(parked))
         metrics.HANDLER_TIME.observe(name, [outcome.seconds])
-        times = [at.timestamp() if (at := e.occurred_at) else e.timestamp / 1000 for e in outcome.applied]
-        metrics.END_TO_END.observe(name, [now - at if at < now else 0.0 for at in times])
         for event in parked[:_LOGGED_EVENTS]:
             log.warning("parked", sink=name, **_names(event), error=event.problem, in_batch=len(parked))
         for event, highest in outcome.regressions[:_LOGGED_EVENTS]:
