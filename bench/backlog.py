@@ -1,13 +1,15 @@
 """How fast a backlog leaves, and what it costs."""
 
 import contextlib
+import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from bench import contenders
 from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, READ_THE_LOG, TUNED_DEBEZIUM
-from bench.lab import load, peak_megabytes, second_half_rate
+from bench.lab import idle_seconds, load, peak_megabytes, processor_seconds, second_half
 from bench.report import medians
 
 RATE, MEMORY = "Backlog, events/s", "Peak memory, MB"
@@ -16,13 +18,20 @@ RATE, MEMORY = "Backlog, events/s", "Peak memory, MB"
 def drain(lab, name, database, events, *, first=1, **options):
     with lab.topic() as topic:
         lab.checkpoint()
-        wal, seconds = lab.wal_bytes(), lab.database_seconds()
+        wal = lab.wal_bytes()
         with CONTENDERS[name](lab, database, topic, **options) as process:
+            clocks = {
+                "Database CPU, µs/event": lab.database_seconds,
+                "Own CPU, µs/event": partial(processor_seconds, process.pid),
+                "Broker CPU, µs/event": lab.broker_seconds,
+                "Idle CPU, µs/event": idle_seconds,
+            }
+            rate, *costs = second_half(lambda: lab.topics.count(topic), events, process, clocks.values())
             figures = {
-                RATE: second_half_rate(lambda: lab.topics.count(topic), events, process),
+                RATE: rate,
                 MEMORY: peak_megabytes(process.pid),
                 "WAL, bytes/event": round((lab.wal_bytes() - wal) / events),
-                "Database CPU, µs/event": (lab.database_seconds() - seconds) / events * 1e6,
+                **dict(zip(clocks, costs, strict=True)),
             }
         check_delivery(lab, topic, first, events)
     lab.say(f"{name}: " + ", ".join(f"{heading} {figure:,.0f}" for heading, figure in figures.items()))
@@ -71,39 +80,37 @@ def compare(lab, report, names):
         report.limit("Publisher's memory", found[MARK][MEMORY], 120, "MB")
 
 
-def _marking_rate(lab, events, **shape):
-    runs = []
-    with lab.backlog(events, **shape) as backlog:
-        for _ in range(lab.runs):
-            with lab.database(backlog) as database:
-                runs.append(drain(lab, MARK, database, events))
-    return medians(runs)[RATE]
-
-
-def _usual_rate(lab, report):
-    if RATE not in report.contenders.get(MARK, {}):
-        report.add(MARK, {RATE: _marking_rate(lab, lab.events)})
-    return report.contenders[MARK][RATE]
+def _marking_rate(lab, backlog):
+    with lab.database(backlog) as database:
+        return drain(lab, MARK, database, lab.events)[RATE]
 
 
 def hot_aggregate(lab, report):
-    rate = _marking_rate(lab, lab.events, aggregates=1)
-    report.ratio("One hot aggregate against 10,000", rate, _usual_rate(lab, report), "events/s", at_least=0.5)
+    with lab.backlog(lab.events, aggregates=1) as hot, lab.backlog(lab.events) as spread:
+        runs = [(_marking_rate(lab, hot), _marking_rate(lab, spread)) for _ in range(lab.runs)]
+    rates = map(statistics.median, zip(*runs, strict=True))
+    report.ratio("One hot aggregate against 10,000", *rates, "events/s", at_least=0.5)
 
 
 def large_table(lab, report):
-    """The large backlog is run once. It leaves the history for the runs after it."""
-    usual, many, runs = _usual_rate(lab, report), 10 * lab.events, []
-    with lab.database() as database:
+    """The large backlog is run once. It leaves the history for the runs after it.
+
+    The usual backlog runs between them, because the machine's speed drifts in the time that they take.
+    """
+    many, kept = 10 * lab.events, []
+    with lab.backlog(lab.events) as reference, lab.database() as database:
         with ThreadPoolExecutor() as pool:
             list(pool.map(load, [database] * 2, [many // 2] * 2))
         lab.settle(database)
+        usual = [_marking_rate(lab, reference)]
         rate = drain(lab, MARK, database, many)[RATE]
-        report.ratio(f"A backlog of {many:,}", rate, usual, "events/s", at_least=0.8)
         for run in range(lab.runs):
+            usual.append(_marking_rate(lab, reference))
             # The contender was stopped right after its last acknowledgement.
             assert not database.value("SELECT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)")
             load(database, lab.events)
             lab.settle(database)
-            runs.append(drain(lab, MARK, database, lab.events, first=many + run * lab.events + 1))
-    report.ratio(f"{many:,} published rows kept", medians(runs)[RATE], usual, "events/s", at_least=0.8)
+            kept.append(drain(lab, MARK, database, lab.events, first=many + run * lab.events + 1)[RATE])
+    median = statistics.median
+    report.ratio(f"A backlog of {many:,}", rate, median(usual[:2]), "events/s", at_least=0.8)
+    report.ratio(f"{many:,} published rows kept", median(kept), median(usual[1:]), "events/s", at_least=0.8)

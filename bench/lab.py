@@ -25,7 +25,8 @@ POSTGRES = {
     "checkpoint_timeout": "1h",
     "max_replication_slots": 40,
 }
-BROKER_JVM = ("-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
+# Left to size the young generation itself, the broker pauses for over 1% of the time, and that is everyone's p99.
+BROKER_JVM = ("-Xms1g", "-Xmx1g", "-Xmn640m", "-XX:+UseG1GC", "-XX:+AlwaysPreTouch")
 
 # About 250 bytes as JSON text, much of it incompressible.
 PAYLOAD = """jsonb_build_object(
@@ -48,7 +49,7 @@ class Lab(contextlib.ExitStack):
 
     def __enter__(self):
         self.postgres = self.enter_context(Postgres(POSTGRES))
-        broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 0}
+        broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 1000}
         self.kafka = self.enter_context(Kafka(properties=broker, jvm_options=BROKER_JVM))
         self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap, {"log_level": 0})
         self.relay = self.enter_context(contextlib.closing(Relay(self.brokers, PYTHON_M_RELAY)))
@@ -106,6 +107,9 @@ class Lab(contextlib.ExitStack):
         server = psutil.Process(self.postgres.process.pid)
         return sum(processor_seconds(process.pid) for process in [server, *server.children()])
 
+    def broker_seconds(self):
+        return processor_seconds(self.kafka.brokers[0].process.pid)
+
     def consumer(self, topic, offset=OFFSET_BEGINNING):
         options = {"group.id": "bench", "enable.auto.commit": False, "fetch.queue.backoff.ms": 5}
         consumer = Consumer({"bootstrap.servers": self.brokers, "socket.nagle.disable": True, **options})
@@ -124,17 +128,22 @@ def load(database, events, *, aggregates=AGGREGATES, prefix="order-", payload=PA
             )
 
 
-def second_half_rate(count, total, process):
-    """Events a second, from the first reading of `count()` past half of `total` to the one that reaches it."""
+def second_half(count, total, process, clocks=()):
+    """Events a second, from the first reading of `count()` past half of `total` to the one that reaches it.
+
+    After that come the microseconds that each of `clocks` took for an event.
+    """
     half, deadline = None, time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         process.check_running()
         done, now = count(), time.monotonic()
         if done >= total:
             assert half, "The run was too short to measure: give more --events"
-            return (done - half[0]) / (now - half[1])
+            events, ends = done - half[0], [clock() for clock in clocks]
+            costs = [(end - start) / events * 1e6 for start, end in zip(half[2], ends, strict=True)]
+            return [events / (now - half[1]), *costs]
         if half is None and done >= total / 2:
-            half = done, now
+            half = done, now, [clock() for clock in clocks]
         time.sleep(0.05 if done > 0.9 * total else 0.2)
     raise AssertionError(f"Not finished after {PATIENCE} s")
 
@@ -144,6 +153,11 @@ def processor_seconds(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return sum(psutil.Process(pid).cpu_times()[:4])
     return 0
+
+
+def idle_seconds():
+    times = psutil.cpu_times()
+    return times.idle + times.iowait
 
 
 def peak_megabytes(pid):

@@ -3,7 +3,7 @@
 import time
 
 from bench import contenders
-from bench.lab import load, peak_megabytes, second_half_rate
+from bench.lab import load, peak_megabytes, second_half
 from bench.report import medians
 from tests.support.topics import unique_name
 
@@ -67,7 +67,7 @@ def _sink(lab, database, topic, events, **handler):
     )
     with database.connect(autocommit=True) as conn:
         stored = "SELECT coalesce(sum(next_offset), 0)::bigint FROM relay.offsets"
-        rate = second_half_rate(lambda: conn.execute(stored).fetchone()[0], events, process)
+        [rate] = second_half(lambda: conn.execute(stored).fetchone()[0], events, process)
     figures = {"rate": rate, "memory": peak_megabytes(process.pid)}
     assert process.stop() == 0, process.describe()
     assert database.value("SELECT count(*) FROM inbox_events") == events
