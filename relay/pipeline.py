@@ -1,6 +1,6 @@
 """Several statements in one round trip. At a few events a batch, the round trips are most of the latency.
 
-This goes through libpq's own pipeline mode: psycopg's spends as much on each statement as a round trip does.
+This goes straight to libpq's pipeline mode, with no cursor or adapter for each statement.
 """
 
 import re

@@ -36,6 +36,16 @@ o.ctid = split_part(wanted.ctid, '@', 1)::tid AND o.tableoid = split_part(wanted
 -- planner that believes the table empty would scan whole for every row.
 {is_at} AND {order} - 0 = wanted.id;
 
+-- name: plain_is_among
+-- One scan for a batch: a join on `is_wanted` starts one for every row, and each asks the kernel for the table's
+-- size. IS TRUE keeps the check of the order value a hashed filter, which the planner cannot make a join of.
+o.ctid = ANY ((SELECT ctids FROM batch)::tid[])
+AND ((o.ctid, {order}) IN (SELECT unnest(ctids), unnest(ids) FROM batch)) IS TRUE;
+
+-- name: partitioned_is_among
+o.ctid = ANY (ARRAY(SELECT split_part(unnest(ctids), '@', 1)::tid FROM batch))
+AND (({address}, {order}) IN (SELECT unnest(ctids), unnest(ids) FROM batch)) IS TRUE;
+
 -- name: relaxed_commit
 -- A mark that a crash loses only repeats its event. One that a constraint refuses must fail before the commit.
 SET LOCAL synchronous_commit = off;
@@ -97,21 +107,18 @@ JOIN {table} o ON {is_wanted}
 FOR {lock_strength} OF o SKIP LOCKED;
 
 -- name: mark
--- Returns the rows that it settled, and those that a trigger kept pending.
-WITH marked AS (
-    UPDATE {table} o SET {mark} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
-    WHERE {is_wanted}
-    RETURNING {pending} AS pending
+-- For each lane: its last row, the rows that were settled, and those that a trigger kept pending.
+WITH batch AS NOT MATERIALIZED (SELECT %(ctids)s::{addresses} AS ctids, %(ids)s::bigint[] AS ids),
+marked AS (
+    UPDATE {table} o SET {mark} WHERE {is_among} RETURNING {lane} AS lane, {order} AS id, {pending} AS pending
 )
-SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending) FROM marked;
+SELECT lane, max(id), count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending)
+FROM marked GROUP BY lane;
 
 -- name: delete
-WITH deleted AS (
-    DELETE FROM {table} o USING unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
-    WHERE {is_wanted}
-    RETURNING true
-)
-SELECT count(*), 0 FROM deleted;
+WITH batch AS NOT MATERIALIZED (SELECT %(ctids)s::{addresses} AS ctids, %(ids)s::bigint[] AS ids),
+deleted AS (DELETE FROM {table} o WHERE {is_among} RETURNING {lane} AS lane, {order} AS id)
+SELECT lane, max(id), count(*), 0 FROM deleted GROUP BY lane;
 
 -- name: untouched
 SELECT count(*) FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
@@ -228,6 +235,20 @@ FROM {schema}.outboxes WHERE outbox = {outbox};
 -- name: store_floors
 UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::bigint[], floor_basis = %(basis)s
 WHERE outbox = {outbox} AND generation = %(generation)s;
+
+-- name: floor_generation
+SELECT generation FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: lift_floors
+-- Lowers none, and so leaves the generation alone. It waits for nobody: the next batch makes up for a miss.
+UPDATE {schema}.outboxes
+SET floors = ARRAY(SELECT greatest(old, new)
+                   FROM unnest(floors, %(floors)s::bigint[]) WITH ORDINALITY AS lane(old, new, place) ORDER BY place)
+WHERE outbox = (
+    SELECT outbox FROM {schema}.outboxes
+    WHERE outbox = {outbox} AND generation = %(generation)s AND floor_basis = %(basis)s AND {floors} IS NOT NULL
+      AND EXISTS (SELECT FROM unnest(floors, %(floors)s::bigint[]) AS lane(old, new) WHERE new >= old + %(least)s)
+    FOR NO KEY UPDATE SKIP LOCKED);
 
 -- name: backlog
 -- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense. Floors spare it the

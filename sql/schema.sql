@@ -32,7 +32,7 @@ BEGIN;
 SET LOCAL lock_timeout = '500ms';
 
 -- name: create_outbox
--- A mark adds a second entry to both unique indexes. With room for it, no page is cleaned or split.
+-- A mark adds a second entry to both unique indexes. They leave room for it, so that it need not split a page.
 CREATE TABLE {table} (
     id bigserial PRIMARY KEY WITH (fillfactor = 45),
     aggregate_type text NOT NULL,

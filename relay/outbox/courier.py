@@ -13,6 +13,7 @@ from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.database import Connection
 from relay.errors import KafkaUnavailable
+from relay.outbox.floor import Lift
 from relay.outbox.producer import RoundProducer
 from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
 from relay.outbox.routes import Pin, Routes
@@ -49,6 +50,7 @@ class Courier(OutboxLink):
     def opened(self) -> None:
         self.outbox.check_writable(self._link.conn)
         self._encoder = Encoder(self._settings.outbox, self.outbox.name, self.outbox.mapping.columns)
+        self.lift = Lift(self.outbox)
 
     def keep_plans(self) -> None:
         self._link.conn.pipelined.keep_plans()
@@ -127,7 +129,7 @@ class Courier(OutboxLink):
             self._was_refused = False
         elif delivery.acknowledged:
             try:
-                self.outbox.settle(conn, delivery.acknowledged)
+                delivery.settled_up_to = self.outbox.settle(conn, delivery.acknowledged)
             except _REFUSALS:
                 self._was_refused = True  # only the next batch pays for savepoints
                 raise

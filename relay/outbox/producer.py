@@ -13,7 +13,7 @@ from relay import limits
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
 from relay.kafka import REQUEST_TIMEOUT, TopicInfo, build_client, explain
-from relay.outbox.wire import Partition, Record
+from relay.outbox.wire import Partition, Record, own_headers
 
 # Just under the brokers' default max.message.bytes.
 ROUND_BYTES = 1_000_000
@@ -104,13 +104,13 @@ class RoundProducer:
         produce, (topic, number) = self.client.produce, partition
         # A record batch is stored whole, so the offsets of its two ends count every record between them.
         # That spares a Python call, and a handover of the interpreter lock, for each record.
-        value, key, headers, _, _ = records[0]
-        produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
-        for value, key, headers, _, _ in records[1:-1]:
-            produce(topic, value, key, number, None, None, 0, headers)  # type: ignore[arg-type]
+        value, key, headers, _, row = records[0]
+        produce(topic, value, key, number, report, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
+        for value, key, headers, _, row in records[1:-1]:
+            produce(topic, value, key, number, None, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
         if len(records) > 1:
-            value, key, headers, _, _ = records[-1]
-            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
+            value, key, headers, _, row = records[-1]
+            produce(topic, value, key, number, report, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
 
     def _flush(self, timeout: float) -> KafkaError | None:
         """Returns why some reports may be missing."""

@@ -16,6 +16,8 @@ from relay.pipeline import Statement
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1
 _SPARE_POLL = 0.5
+# A batch that takes longer than this is large or stuck, and a spare worker is worth its processor time.
+_SLOW_BATCH = 0.02
 # How often a batch is put down to learn about its topics. After that, it goes without the ones still unknown.
 _LESSONS = 3
 
@@ -26,17 +28,23 @@ class Pace:
 
     last_work: float = field(default_factory=time.monotonic)
     last_empty_poll: float = 0.0
+    first_due: float = 0.0  # when the first worker began its poll, or is to begin its next
+    backlog: bool = False
 
     @property
     def idle(self) -> bool:
         return self.last_empty_poll - self.last_work >= 10 * _IDLE_POLL
 
     def until_next_poll(self, spare: bool) -> float:
-        """While idle, a `spare` worker only looks now and then whether the first still polls."""
-        if self.last_work > self.last_empty_poll:
-            return 0.0
-        interval = min(max((self.last_empty_poll - self.last_work) / 10, _BUSY_POLL), _IDLE_POLL)
-        wait = max(self.last_empty_poll + interval - time.monotonic(), 0.0)
+        """A `spare` worker stays out while the first keeps up: halving small batches only doubles their cost."""
+        now, wait = time.monotonic(), 0.0
+        if self.last_work <= self.last_empty_poll:
+            interval = min(max((self.last_empty_poll - self.last_work) / 10, _BUSY_POLL), _IDLE_POLL)
+            wait = max(self.last_empty_poll + interval - now, 0.0)
+        if not spare:
+            self.first_due = now + wait
+        elif not self.backlog:
+            wait = max(self.first_due + _SLOW_BATCH - now, wait)
         return _SPARE_POLL if wait and spare and self.idle else wait
 
 
@@ -77,6 +85,7 @@ class Publisher:
         courier = self._courier
         unreadable: list[tuple[Row, Stop]] = []
         alone = self._rows == 1  # read apart from the claim, so that it can be blamed
+        outlook = courier.lift.look(conn) if self._lanes == BACKLOG_LANES else None
         with conn.atomic(None):
             lanes, rows, pins = courier.claim(conn, min(self._lanes, self._rows), 0 if alone else self._rows)
             if not lanes:
@@ -90,11 +99,14 @@ class Publisher:
         self._pace.last_work = time.monotonic()
         self._in_doubt = bool(delivery.unavailable)
         # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
-        self._lanes = BACKLOG_LANES if len(rows) >= limit and limit > 1 else LANES
+        self._pace.backlog = backlog = len(rows) >= limit > 1
+        self._lanes = BACKLOG_LANES if backlog else LANES
         # A link too slow for a batch gets smaller ones.
         too_slow = delivery.unavailable or delivery.out_of_time
         self._rows = max(len(rows) // 4, 1) if too_slow else min(self._rows * 2, self._most_rows)
         courier.report(delivery)
+        if outlook and len(delivery.acknowledged) == len(rows):
+            courier.lift.raise_floors(conn, outlook, delivery.settled_up_to)
         return 0
 
     def _nothing_has_committed(self, conn: Connection) -> bool:
@@ -104,7 +116,7 @@ class Publisher:
         return bool(before == self._snapshot)
 
     def _rest(self) -> float:
-        self._pace.last_empty_poll = time.monotonic()
+        self._pace.last_empty_poll, self._pace.backlog = time.monotonic(), False
         return self._pace.until_next_poll(self._spare)
 
     def recover(self) -> None:

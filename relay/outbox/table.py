@@ -160,15 +160,24 @@ class Outbox:
             }
         return [row for row in contended if (row[1], row[0]) not in free]
 
-    def settle(self, conn: Connection, rows: list[Row]) -> None:
-        """A row that the application has changed since it was read stays pending, and is sent again."""
+    def settle(self, conn: Connection, rows: list[Row]) -> dict[int, int]:
+        """A row that the application has changed since it was read stays pending, and is sent again.
+
+        Returns each lane's last order value, or nothing unless every row was settled.
+        """
         addresses = _addresses(rows)
         query = self.queries[self._settings.outbox.after_publish]
-        [[(settled, kept)]] = conn.pipelined.run(Statement(query, addresses))
+        [lanes] = conn.pipelined.run(Statement(query, addresses))
+        settled, kept = sum(lane[2] for lane in lanes), sum(lane[3] for lane in lanes)
         if rows and not settled and (kept or conn.value(self.queries["untouched"], **addresses)):
             raise Unavailable(
                 f"no published row of {self.name} could be settled. Does a trigger or policy stop it?"
             )
+        return {lane: last for lane, last, _, _ in lanes} if settled == len(rows) else {}
+
+    def commit_alone(self, conn: Connection, statement: Statement) -> None:
+        """In one round trip, so that a frozen process holds none of its locks."""
+        conn.pipelined.run(*self._opening, statement, Statement(b"COMMIT"))
 
     def hold(
         self,
@@ -250,6 +259,7 @@ class Outbox:
             fragment("outbox", "stored_floors", **parts) if self.has_floor else compose("(NULL::bigint[])")
         )
         parts["is_wanted"] = fragment("outbox", "is_wanted", **parts)
+        parts["is_among"] = fragment("outbox", f"{kind}_is_among", **parts)
         parts["unheld"] = fragment("outbox", "unheld", **parts)
         parts["ready"] = fragment("outbox", "ready", **parts)
         return parts

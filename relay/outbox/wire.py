@@ -32,7 +32,8 @@ Row = tuple[
     bytes | None,  # 11 headers, as JSON
     list[bytes | None] | None,  # 12 the values of the header columns
 ]
-Record = tuple[bytes | None, bytes | None, Headers, int, Row]  # value, key, headers, size, row
+# Value, key, headers, size and row. Without headers it has `own_headers`, which are cheaper to make when sent.
+Record = tuple[bytes | None, bytes | None, Headers | None, int, Row]
 
 WHOLE_TOPIC = -1
 
@@ -54,6 +55,16 @@ class Stop(NamedTuple):
 def aggregate_of(row: Row) -> tuple[bytes, bytes | int]:
     """As the `hold` expression has it: an event without a key stands alone."""
     return row[3], row[0] if row[4] is None else row[4]
+
+
+def own_headers(row: Row) -> Headers:
+    return {
+        "id": row[5],
+        "eventType": row[6],
+        "aggregateType": row[7],
+        "sequence": b"%d" % row[0],
+        "occurredAt": row[8],
+    }
 
 
 def java_partition(key: bytes, partitions: int) -> int:
@@ -99,13 +110,6 @@ class Encoder:
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, singles = row
             if refused and aggregate_of(row) in refused:
                 continue
-            headers = {
-                "id": event_id,
-                "eventType": event_type,
-                "aggregateType": aggregate_type,
-                "sequence": b"%d" % order,
-                "occurredAt": time,
-            }
             if (  # within every limit, with nothing to add or leave out
                 plain and key and value and event_id and event_type and aggregate_type and time
                 and not (own or singles)
@@ -113,10 +117,10 @@ class Encoder:
                 and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
                 and (size := size + len(value)) <= event_bytes
             ):  # fmt: skip
-                size += _RECORD_OVERHEAD
+                headers, size = None, size + _RECORD_OVERHEAD
             else:
                 try:
-                    value, key, headers, size = self._complete(row, headers)
+                    value, key, headers, size = self._complete(row)
                 except BadEvent as error:
                     refused[aggregate_of(row)] = row, Stop("parked", str(error))
                     continue
@@ -127,7 +131,7 @@ class Encoder:
             *refused.values()
         ]
 
-    def _complete(self, row: Row, ours: Headers) -> tuple[bytes | None, bytes | None, Headers, int]:
+    def _complete(self, row: Row) -> tuple[bytes | None, bytes | None, Headers, int]:
         order, _, _, _, key, event_id, _, _, _, _, value, own, singles = row
         if order == _NO_ORDER:
             raise BadEvent("the row has no value in its order column")
@@ -142,6 +146,7 @@ class Encoder:
         }
         if self._source:
             theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
+        ours = own_headers(row)
         headers: Headers = {name: v for name, v in ours.items() if v is not None}
         headers |= {name: v for name, v in theirs.items() if name not in ours}
         header_bytes = sum(

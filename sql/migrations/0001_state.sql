@@ -1,8 +1,8 @@
 -- The relay's own state. The application's tables are set up by `relay migrate` around this file.
 
 -- A floor is an order value at or below which every row of its lane is published or held. Floors count only
--- while floor_basis still describes the server, the sequence and the settings. Every write of them raises
--- generation, so that floors worked out before a release are never stored after it.
+-- while floor_basis still describes the server, the sequence and the settings. Every write that may lower them
+-- raises generation, so that floors worked out before a release are never stored after it.
 CREATE TABLE {schema}.outboxes (
     outbox text PRIMARY KEY,
     emit_function text NOT NULL UNIQUE,

@@ -204,3 +204,89 @@ def test_floors_do_not_survive_a_dump_and_restore(keeper, new_rig, database, emp
     insert_many(empty_database, 10)
     new_rig(empty_database, topic=topic).publish()
     assert pending(empty_database) == []
+
+
+@pytest.fixture(params=["mark", "delete"])
+def backlog(request, new_rig, new_keeper, database, topic):
+    """A keeper that has stored floors of 300, with a worker whose batches are small."""
+    keeper = new_keeper(new_rig(database, topic=topic, batch_size=400, after_publish=request.param))
+    assert set(keeper.pass_events()) == {300}
+    insert(database, "A", "a1")
+    keeper.rig.publish()
+    keeper.rig.worker.recover()  # so that its next horizon is a new one
+    return keeper
+
+
+def during_each_batch(rig, monkeypatch, work):
+    """`work` gets the list of acknowledged rows, before they are settled."""
+    courier = rig.worker._courier
+    settle = courier.settle
+
+    def work_and_settle(conn, delivery):
+        delivery.acknowledged = list(delivery.acknowledged)
+        work(delivery.acknowledged)
+        settle(conn, delivery)
+
+    monkeypatch.setattr(courier, "settle", work_and_settle)
+
+
+def test_a_worker_lifts_it_over_a_backlog_but_not_over_an_open_transaction(backlog, database):
+    insert_many(database, 4000, aggregates=1)
+    late = database.connect()
+    insert(late, "many-0", "late")
+    backlog.rig.step()
+    backlog.rig.step()
+    assert set(backlog.floors()) == {300}  # the writer was open at the worker's first look
+    late.commit()
+    backlog.rig.worker.recover()
+    backlog.rig.step()
+    oldest = database.value("SELECT min(id) FROM outbox WHERE published_at IS NULL")
+    assert sorted(backlog.floors())[-2:] == [300, oldest - 2]
+
+    insert(late, "many-0", "later")
+    insert_many(database, 2000, aggregates=1)
+    backlog.rig.publish()
+    assert 4000 < max(backlog.floors()) <= 4302
+    late.commit()
+    backlog.rig.publish()
+    assert pending(database) == []
+
+
+@pytest.mark.parametrize("fate", ["changed meanwhile", "not acknowledged"])
+def test_a_lift_stays_below_a_row_that_its_batch_left_pending(backlog, database, monkeypatch, fate):
+    left = []
+
+    def leave_one(rows):
+        if len(left) < 4:
+            left.append(rows[200][0])
+            if fate == "not acknowledged":
+                del rows[200]
+            else:
+                database.execute("UPDATE outbox SET payload = '2' WHERE id = %s", left[-1:])
+
+    insert_many(database, 4000, aggregates=1)
+    during_each_batch(backlog.rig, monkeypatch, leave_one)
+    backlog.rig.publish()
+    assert len(left) == 4
+    assert pending(database) == []
+    assert max(backlog.floors()) > 3000
+
+
+def test_a_lift_does_not_undo_a_release_since_its_read(backlog, database, monkeypatch):
+    def release(_):
+        with backlog.conn.atomic(backlog.outbox.begin):
+            backlog.outbox.reset_floors(backlog.conn)
+
+    insert_many(database, 2000, aggregates=1)
+    during_each_batch(backlog.rig, monkeypatch, release)
+    backlog.rig.publish()
+    assert set(backlog.floors()) == {BOTTOM}
+
+
+def test_a_lift_leaves_rows_that_share_the_last_order_value(backlog, database):
+    database.execute("ALTER TABLE outbox DROP CONSTRAINT outbox_pkey")
+    insert_many(database, 4000, aggregates=1)
+    database.execute("UPDATE outbox SET id = id - id % 7 WHERE id > 400")
+    backlog.rig.publish()
+    assert pending(database) == []
+    assert max(backlog.floors()) > 3000
