@@ -164,13 +164,16 @@ def test_small_rows_never_pass_a_large_one_that_did_not_fit_the_batch(new_rig, d
     assert_in_outbox_order(records)
 
 
+RECORD = (b"value", b"key", {"id": b"1"}, 10, None)
+
+
 def test_a_round_that_cannot_be_queued_whole_is_not_sent_at_all(rig, topics, topic):
-    producer, record = RoundProducer(rig.settings, Event()), (b"value", b"key", [], 10, None)
+    producer = RoundProducer(rig.settings, Event())
     assert producer.warm_up(topic, rig.routes.refresh([topic])[topic])
-    assert producer.send({(topic, 0): [record]}, 30) == {}
-    errors = producer.send({(topic, 0): [record] * 3, (topic, 99): [record]}, 30)
+    assert producer.send({(topic, 0): [RECORD]}, 30) == {}
+    errors = producer.send({(topic, 0): [RECORD] * 3, (topic, 99): [RECORD]}, 30)
     assert errors.keys() == {(topic, 0), (topic, 99)}
-    assert producer.send({(topic, 0): [record]}, 30) == {}
+    assert producer.send({(topic, 0): [RECORD]}, 30) == {}
     assert topics.count(topic) == 2
 
 
@@ -178,7 +181,7 @@ def test_a_round_that_costs_the_client_is_the_last_even_if_it_was_stored(rig, to
     flush = RoundProducer._flush
     monkeypatch.setattr(RoundProducer, "_flush", lambda *arguments: flush(*arguments) or UNCONFIRMED)
     producer = RoundProducer(rig.settings, Event())
-    assert producer.send({(topic, 0): [(b"value", b"key", [], 10, None)]}, 30) == {(topic, 0): UNCONFIRMED}
+    assert producer.send({(topic, 0): [RECORD]}, 30) == {(topic, 0): UNCONFIRMED}
 
 
 def test_the_application_does_not_wait_for_a_batch_in_flight(rig, database, topics, topic, before_sending):
