@@ -69,7 +69,7 @@ SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR 
 -- name: read
 -- A statement of its own, so that it sees what the lanes' last holders settled. It skips no row and locks
 -- none. A heavy row comes without its fields, for `read_heavy`.
-SELECT {order}, o.relay_ctid, o.relay_contended, {light_fields}
+SELECT {order}, o.relay_ctid, o.relay_contended, {light_fields}, l.lane
 FROM unnest((SELECT current_setting('relay.lanes')::int[])) AS l(lane)
 CROSS JOIN LATERAL (
     SELECT o.*, {address} AS relay_ctid, o.xmax <> '0' AS relay_contended, {weight} <= {light_bytes} AS relay_light
@@ -99,7 +99,7 @@ WITH RECURSIVE taken AS (
     ) next ON true
     WHERE total < %(budget)s AND place < cardinality(%(ids)s::bigint[])
 )
-SELECT id, ctid, contended, {field_names} FROM taken WHERE place > 0 ORDER BY place;
+SELECT id, ctid, contended, {field_names}, NULL::int AS lane FROM taken WHERE place > 0 ORDER BY place;
 
 -- name: unlocked
 SELECT {address}, {order} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
@@ -107,18 +107,15 @@ JOIN {table} o ON {is_wanted}
 FOR {lock_strength} OF o SKIP LOCKED;
 
 -- name: mark
--- For each lane: its last row, the rows that were settled, and those that a trigger kept pending.
+-- Counts the rows that were settled, and those that a trigger kept pending.
 WITH batch AS NOT MATERIALIZED (SELECT %(ctids)s::{addresses} AS ctids, %(ids)s::bigint[] AS ids),
-marked AS (
-    UPDATE {table} o SET {mark} WHERE {is_among} RETURNING {lane} AS lane, {order} AS id, {pending} AS pending
-)
-SELECT lane, max(id), count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending)
-FROM marked GROUP BY lane;
+marked AS (UPDATE {table} o SET {mark} WHERE {is_among} RETURNING {pending} AS pending)
+SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pending) FROM marked;
 
 -- name: delete
 WITH batch AS NOT MATERIALIZED (SELECT %(ctids)s::{addresses} AS ctids, %(ids)s::bigint[] AS ids),
-deleted AS (DELETE FROM {table} o WHERE {is_among} RETURNING {lane} AS lane, {order} AS id)
-SELECT lane, max(id), count(*), 0 FROM deleted GROUP BY lane;
+deleted AS (DELETE FROM {table} o WHERE {is_among} RETURNING 1)
+SELECT count(*), 0 FROM deleted;
 
 -- name: untouched
 SELECT count(*) FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)

@@ -129,7 +129,7 @@ class Courier(OutboxLink):
             self._was_refused = False
         elif delivery.acknowledged:
             try:
-                delivery.settled_up_to = self.outbox.settle(conn, delivery.acknowledged)
+                delivery.all_settled = self.outbox.settle(conn, delivery.acknowledged)
             except _REFUSALS:
                 self._was_refused = True  # only the next batch pays for savepoints
                 raise

@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 from relay.arrays import integers
 from relay.database import Connection
 from relay.outbox.mapping import LANES
 from relay.outbox.table import BOTTOM, Outbox
+from relay.outbox.wire import Row
 from relay.pipeline import Statement
 
 # An id drawn in one transaction and inserted in the next holds no lock. This is its time to arrive.
@@ -18,6 +19,8 @@ _WORTH_WRITING = 256
 _SWEEP_SHARE = 0.01
 _SHORTEST_SWEEP_INTERVAL, _LONGEST_SWEEP_INTERVAL = 5.0, 60.0
 _SAMPLE_INTERVAL = 0.25
+# Unwatched for longer, the sequence may have gone back and passed its old value again.
+_LONGEST_SAMPLE_GAP = 2.0
 
 
 class _Sample(NamedTuple):
@@ -66,14 +69,14 @@ class _Horizon:
 class Floors:
     """Finds the floors by reading each lane up to its first ready row. One for each connection."""
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, outbox: Outbox, next_sweep: float = 0.0) -> None:
         self._outbox, self._horizon = outbox, _Horizon(outbox)
-        self._next_sweep = 0.0
+        self.next_sweep = next_sweep
         self._behind = True  # some lane has a ready row below the horizon
 
     def may_rise(self, conn: Connection) -> bool:
         """One cheap question, which is all that an idle relay asks between sweeps."""
-        if self._behind or time.monotonic() >= self._next_sweep:
+        if self._behind or time.monotonic() >= self.next_sweep:
             return True
         return conn.run(self._outbox.queries["sequence_state"]).fetchone() not in (
             (self._horizon.id, self._horizon.basis),
@@ -84,7 +87,8 @@ class Floors:
         horizon, queries = self._horizon, self._outbox.queries
         horizon.advance(conn)
         started = time.monotonic()
-        sweep = started >= self._next_sweep
+        if sweep := started >= self.next_sweep:
+            self.next_sweep = started + _LONGEST_SWEEP_INTERVAL  # if it times out, other work gets its turn
         with conn.atomic(self._outbox.begin):
             [(generation, basis, stored, valid, possible)] = conn.run(
                 queries["possible_floors"], horizon=horizon.id, sweep=sweep
@@ -98,7 +102,7 @@ class Floors:
         if sweep:
             # Not too seldom: a sweep is the first to visit the dead rows that a `Lift` has passed since the last.
             interval = (time.monotonic() - started) / _SWEEP_SHARE
-            self._next_sweep = started + min(max(interval, _SHORTEST_SWEEP_INTERVAL), _LONGEST_SWEEP_INTERVAL)
+            self.next_sweep = started + min(max(interval, _SHORTEST_SWEEP_INTERVAL), _LONGEST_SWEEP_INTERVAL)
 
 
 class Outlook(NamedTuple):
@@ -117,19 +121,26 @@ class Lift:
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox, self._horizon = outbox, _Horizon(outbox)
-        self._next_sample = 0.0
+        self._sampled_at = 0.0
 
     def look(self, conn: Connection) -> Outlook | None:
-        if self._outbox.has_floor and time.monotonic() >= self._next_sample:
+        gap = time.monotonic() - self._sampled_at
+        if self._outbox.has_floor and gap >= _SAMPLE_INTERVAL:
+            if gap > _LONGEST_SAMPLE_GAP:
+                self._horizon = _Horizon(self._outbox)
             self._horizon.advance(conn)
-            self._next_sample = time.monotonic() + _SAMPLE_INTERVAL
+            self._sampled_at = time.monotonic()
         if self._horizon.id == BOTTOM:
             return None
         generation = conn.value(self._outbox.queries["floor_generation"])
         return Outlook(self._horizon.id, self._horizon.basis, generation)
 
-    def raise_floors(self, conn: Connection, outlook: Outlook, settled_up_to: Mapping[int, int]) -> None:
-        """Only for a batch that was settled whole. An order value may be shared with a row that was not read."""
+    def raise_floors(self, conn: Connection, outlook: Outlook, rows: list[Row]) -> None:
+        """Only for a batch that was settled whole, in order and as it was read: a mark may rewrite any column.
+
+        An order value may be shared with a row that was not read.
+        """
+        settled_up_to = dict(map(itemgetter(13, 0), rows))
         floors = [
             min(settled_up_to[lane] - 1, outlook.horizon) if lane in settled_up_to else BOTTOM
             for lane in range(LANES)

@@ -105,8 +105,8 @@ class Publisher:
         too_slow = delivery.unavailable or delivery.out_of_time
         self._rows = max(len(rows) // 4, 1) if too_slow else min(self._rows * 2, self._most_rows)
         courier.report(delivery)
-        if outlook and len(delivery.acknowledged) == len(rows):
-            courier.lift.raise_floors(conn, outlook, delivery.settled_up_to)
+        if outlook and delivery.all_settled and len(delivery.acknowledged) == len(rows):
+            courier.lift.raise_floors(conn, outlook, rows)
         return 0
 
     def _nothing_has_committed(self, conn: Connection) -> bool:
@@ -117,6 +117,7 @@ class Publisher:
 
     def _rest(self) -> float:
         self._pace.last_empty_poll, self._pace.backlog = time.monotonic(), False
+        self._lanes = LANES
         return self._pace.until_next_poll(self._spare)
 
     def recover(self) -> None:

@@ -41,7 +41,7 @@ class Delivery:
     unavailable: dict[Partition, str] = field(default_factory=dict)
     fault: str | None = None  # the producer failed, through no fault of a topic or a row
     out_of_time: bool = False
-    settled_up_to: dict[int, int] = field(default_factory=dict)  # from `Outbox.settle`
+    all_settled: bool = False  # of those acknowledged
 
 
 def pack(queue: list[Record], most_bytes: int, most_records: int) -> list[Record]:

@@ -58,14 +58,16 @@ class _Keeper(OutboxLink):
         super().__init__(settings)
         self._routes = routes
         self._next_measure = 0.0
+        self._floors: Floors | None = None
         self.pins = {}
 
     def opened(self) -> None:
-        self._floors = Floors(self.outbox)
+        self._floors = Floors(self.outbox, self._floors.next_sweep if self._floors else 0.0)
         log.info("publishing", outbox=self.outbox.name, floor=self.outbox.has_floor)
 
     def step(self) -> float:
         conn, name = self.connect(), self._settings.outbox.table
+        assert self._floors
         rising = self.outbox.has_floor and self._floors.may_rise(conn)
         if rising:
             self._floors.raise_floors(conn)

@@ -116,7 +116,7 @@ class Outbox:
                 whole = next(filled, None)
                 if whole is None:
                     return rows[:place]
-                rows[place] = whole
+                rows[place] = (*whole[:13], row[13])
         return rows
 
     def read_whole(self, conn: Connection, rows: list[Any], budget: int) -> list[Row]:
@@ -133,7 +133,7 @@ class Outbox:
                 return self.read_whole(conn, heads, self._settings.outbox.batch_bytes), []
         except Unreadable as error:
             if len(heads) == 1:
-                blank: Any = (*heads[0], False, b"", *[None] * 9)
+                blank: Any = (*heads[0], False, b"", *[None] * 10)
                 return [], [(blank, Stop("parked", f"the row cannot be read: {error}. Mend it in SQL"))]
         rows: list[Row] = []
         stops: list[tuple[Row, Stop]] = []
@@ -160,20 +160,19 @@ class Outbox:
             }
         return [row for row in contended if (row[1], row[0]) not in free]
 
-    def settle(self, conn: Connection, rows: list[Row]) -> dict[int, int]:
+    def settle(self, conn: Connection, rows: list[Row]) -> bool:
         """A row that the application has changed since it was read stays pending, and is sent again.
 
-        Returns each lane's last order value, or nothing unless every row was settled.
+        Returns whether every row was settled.
         """
         addresses = _addresses(rows)
         query = self.queries[self._settings.outbox.after_publish]
-        [lanes] = conn.pipelined.run(Statement(query, addresses))
-        settled, kept = sum(lane[2] for lane in lanes), sum(lane[3] for lane in lanes)
+        [[(settled, kept)]] = conn.pipelined.run(Statement(query, addresses))
         if rows and not settled and (kept or conn.value(self.queries["untouched"], **addresses)):
             raise Unavailable(
                 f"no published row of {self.name} could be settled. Does a trigger or policy stop it?"
             )
-        return {lane: last for lane, last, _, _ in lanes} if settled == len(rows) else {}
+        return bool(settled == len(rows))
 
     def commit_alone(self, conn: Connection, statement: Statement) -> None:
         """In one round trip, so that a frozen process holds none of its locks."""

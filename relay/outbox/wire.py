@@ -31,6 +31,7 @@ Row = tuple[
     bytes | None,  # 10 payload
     bytes | None,  # 11 headers, as JSON
     list[bytes | None] | None,  # 12 the values of the header columns
+    int | None,  # 13 the lane, if a claim read the row
 ]
 # Value, key, headers, size and row. Without headers it has `own_headers`, which are cheaper to make when sent.
 Record = tuple[bytes | None, bytes | None, Headers | None, int, Row]
@@ -107,12 +108,12 @@ class Encoder:
         refused: dict[tuple[bytes, bytes | int], tuple[Row, Stop]] = {}
         plain, id_bytes, event_bytes = self._plain, limits.ID_BYTES, limits.EVENT_BYTES
         for row in rows:
-            order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, singles = row
+            order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, cells, _ = row
             if refused and aggregate_of(row) in refused:
                 continue
             if (  # within every limit, with nothing to add or leave out
                 plain and key and value and event_id and event_type and aggregate_type and time
-                and not (own or singles)
+                and not (own or cells)
                 and order != _NO_ORDER
                 and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
                 and (size := size + len(value)) <= event_bytes
@@ -132,7 +133,7 @@ class Encoder:
         ]
 
     def _complete(self, row: Row) -> tuple[bytes | None, bytes | None, Headers, int]:
-        order, _, _, _, key, event_id, _, _, _, _, value, own, singles = row
+        order, _, _, _, key, event_id, _, _, _, _, value, own, cells, _ = row
         if order == _NO_ORDER:
             raise BadEvent("the row has no value in its order column")
         if not event_id:
@@ -141,9 +142,7 @@ class Encoder:
         _within("key", len(key or b""), limits.ID_BYTES)
         _within("headers column", len(own or b""), 6 * limits.HEADER_BYTES)
         theirs = _parse_headers(own) if own else {}
-        theirs |= {
-            name: v for name, v in zip(self._header_names, singles or (), strict=False) if v is not None
-        }
+        theirs |= {name: v for name, v in zip(self._header_names, cells or (), strict=False) if v is not None}
         if self._source:
             theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
         ours = own_headers(row)

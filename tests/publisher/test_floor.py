@@ -1,12 +1,15 @@
 """A floor spares polls the rows below it, and must never hide one that is ready."""
 
+import contextlib
 import subprocess
 
+import psycopg
 import pytest
 
-from relay.database import connect
+from relay.database import Connection, connect
 from relay.outbox import floor
 from relay.outbox.floor import Floors
+from relay.outbox.service import _Keeper
 from relay.outbox.table import BOTTOM, Outbox
 from relay.sandbox.postgres import Postgres, find_binaries
 from tests.publisher.rig import ids, insert, insert_many, pending
@@ -23,7 +26,7 @@ class Keeper:
         self._floors = Floors(self.outbox)
 
     def raise_floors(self, *, sweep=False):
-        self._floors._next_sweep = 0 if sweep else float("inf")
+        self._floors.next_sweep = 0 if sweep else float("inf")
         self._floors.raise_floors(self.conn)
         return self.floors()
 
@@ -42,6 +45,7 @@ class Keeper:
 @pytest.fixture
 def new_keeper(monkeypatch):
     monkeypatch.setattr(floor, "TRAIL", 0)
+    monkeypatch.setattr(floor, "_LONGEST_SAMPLE_GAP", float("inf"))
     keepers = []
     yield lambda rig: keepers.append(Keeper(rig)) or keepers[-1]
     for keeper in keepers:
@@ -290,3 +294,75 @@ def test_a_lift_leaves_rows_that_share_the_last_order_value(backlog, database):
     backlog.rig.publish()
     assert pending(database) == []
     assert max(backlog.floors()) > 3000
+
+
+@pytest.mark.parametrize("backlog", ["mark"], indirect=True)
+@pytest.mark.parametrize("change", ["aggregate_id := 'busy-0'", "id := NEW.id + 1000000"])
+def test_a_lift_goes_by_the_rows_as_they_were_read(backlog, database, change):
+    """A mark may scrub a row's key, or number it anew."""
+    database.execute(
+        f"""CREATE FUNCTION rewrite() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.{change}; RETURN NEW; END $$;
+            CREATE TRIGGER rewrite BEFORE UPDATE ON outbox FOR EACH ROW EXECUTE FUNCTION rewrite()"""
+    )
+    insert_many(database, 2000, aggregates=1, prefix="busy-")
+    insert_many(database, 2000, aggregates=1)
+    backlog.rig.publish()
+    assert pending(database) == []
+    assert max(backlog.floors()) > 3000
+
+
+def test_a_lift_passes_heavy_rows_but_none_that_its_batch_had_no_room_for(backlog, database):
+    insert_many(database, 400, aggregates=1)
+    insert_many(database, 400, aggregates=1, size=40_000)
+    backlog.rig.publish()
+    assert pending(database) == []
+    assert 800 < max(backlog.floors()) < 1000
+
+
+def test_a_worker_forgets_the_horizon_of_an_earlier_backlog(backlog, database, monkeypatch):
+    """In between, the sequence may go back and pass its old value again unseen."""
+    insert_many(database, 2000, aggregates=1)
+    backlog.rig.publish()
+    database.execute("DELETE FROM outbox; SELECT setval('outbox_id_seq', 1)")
+    late = database.connect()
+    backlog.raise_floors()
+    insert_many(database, 300, aggregates=1)
+    backlog.rig.publish()
+    assert set(backlog.raise_floors()) == {301}
+    insert(late, "many-0", "late")
+    insert_many(database, 3000, aggregates=1)
+    monkeypatch.setattr(floor, "_LONGEST_SAMPLE_GAP", 0)
+    monkeypatch.setattr(floor, "_SAMPLE_INTERVAL", 0)
+    backlog.rig.publish()
+    late.commit()
+    backlog.rig.publish()
+    assert pending(database) == []
+
+
+def test_a_worker_stops_watching_the_sequence_when_its_backlog_ends(backlog, database, monkeypatch):
+    insert_many(database, 800, aggregates=1)
+    backlog.rig.publish()
+    looks = []
+    monkeypatch.setattr(floor.Lift, "look", lambda *_: looks.append(1))
+    backlog.rig.step()
+    assert looks == []
+
+
+def test_a_sweep_that_cannot_finish_leaves_the_keeper_its_other_work(rig, database, monkeypatch):
+    monkeypatch.setattr(floor, "TRAIL", 0)
+    run = Connection.run
+
+    def time_out_in_a_sweep(conn, query, **parameters):
+        if parameters.get("sweep"):
+            run(conn, b"SET LOCAL statement_timeout = 1; SELECT pg_sleep(60)")
+        return run(conn, query, **parameters)
+
+    monkeypatch.setattr(Connection, "run", time_out_in_a_sweep)
+    insert_many(database, 300)
+    rig.publish()
+    with contextlib.closing(_Keeper(rig.settings, rig.routes)) as keeper:
+        with pytest.raises(psycopg.errors.QueryCanceled):
+            keeper.step()
+        keeper.recover()
+        keeper.step()
+    assert database.value("SELECT floors[1] FROM relay.outboxes") == 300
