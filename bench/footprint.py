@@ -20,8 +20,14 @@ FROM (SELECT :n::bigint AS n) AS drawn, concat('order-', n % {AGGREGATES}) AS ag
 
 
 def idle(lab, report):
+    """WAL and ids are counted for the whole server, where autovacuum would tidy up after earlier parts."""
     runs = []
-    with lab.database() as database, lab.topic() as topic, contenders.relay(lab, database, topic) as process:
+    with (
+        lab.without_autovacuum(),
+        lab.database() as database,
+        lab.topic() as topic,
+        contenders.relay(lab, database, topic) as process,
+    ):
         load(database, 1000)
         process.wait_for(lambda: lab.topics.count(topic) >= 1000)
         time.sleep(5)

@@ -92,6 +92,14 @@ class Lab(contextlib.ExitStack):
     def checkpoint(self):
         self._on_server("CHECKPOINT")
 
+    @contextlib.contextmanager
+    def without_autovacuum(self):
+        self._on_server("ALTER SYSTEM SET autovacuum = off")
+        self._on_server("SELECT pg_reload_conf()")
+        yield
+        self._on_server("ALTER SYSTEM RESET autovacuum")
+        self._on_server("SELECT pg_reload_conf()")
+
     def wal_bytes(self):
         return int(self._on_server("SELECT pg_current_wal_insert_lsn() - '0/0'"))
 
