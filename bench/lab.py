@@ -87,6 +87,8 @@ class Lab(contextlib.ExitStack):
     def settle(self, database):
         """Leaves no work of a load to be done during a measurement."""
         database.execute("VACUUM ANALYZE", superuser=True)
+        # Or the first query to read the new statistics would clean their pages, and write WAL.
+        database.execute("VACUUM pg_statistic", superuser=True)
         self.checkpoint()
 
     def checkpoint(self):
