@@ -76,6 +76,8 @@ BACKLOG = _outbox_gauge("backlog_events", "Unpublished events; an estimate when 
 OLDEST_AGE = _outbox_gauge("oldest_age_seconds", "Age of the oldest unpublished event.")
 WAITING = _outbox_gauge("waiting_destinations", "Topics and partitions whose events wait for Kafka.")
 PIN_MISMATCH = _outbox_gauge("pin_mismatch_topics", "Topics with more partitions than their pin.")
+FOREIGN_DELETES = _outbox_gauge("foreign_deletes", "Rows that others deleted, perhaps before they were sent.")
+HIDDEN_ROWS = _outbox_gauge("hidden_rows", "Rows that row security hides from the relay; an estimate.")
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
 PUBLISH_BATCH = Histogram("relay_outbox_batch_events", "Events in a published batch.", "outbox", _EVENTS)
 
@@ -84,12 +86,15 @@ DUPLICATES = _sink_counter("duplicates", "Repeats dropped.")
 FILTERED = _sink_counter("filtered", "Events passed over by the filter on event type.")
 STALE = _sink_counter("stale_versions", "Events whose version was not newer than the row's.")
 REGRESSIONS = _sink_counter("regressions", "Events with a sequence below one already applied.")
+ID_COLLISIONS = _sink_counter("id_collisions", "Events with a known id and other content.")
 REBALANCES = _sink_counter("rebalances", "Assignments received from the group.")
 UNASSIGNED = _sink_counter("unassigned_seconds", "Time spent without any partition.")
 LAG = _sink_gauge("lag_records", "Offsets between the stored one and the end.", "topic", "partition")
 RECORD_AGE = _sink_gauge("oldest_record_age_seconds", "Age of the oldest record not yet applied.")
 ASSIGNED = _sink_gauge("assigned_partitions", "Partitions that this process reads.")
 GAPS = _sink_gauge("retention_gaps", "Partitions stopped because their next offset is gone.")
+SKIPPED = _sink_gauge("skipped_records", "Records that a jump of the group's offsets passed over.")
+SINK_WAITING = _sink_gauge("waiting_aggregates", "Aggregates whose handler keeps raising Unavailable.")
 END_TO_END = Histogram("relay_sink_end_to_end_seconds", "From occurredAt to the sink's commit.", "sink")
 HANDLER_TIME = Histogram("relay_sink_handler_seconds", "A batch's dedup and handler.", "sink")
 COMMIT_TIME = Histogram("relay_sink_commit_seconds", "A batch's offsets and commit.", "sink")
@@ -111,7 +116,7 @@ def start_process() -> None:
 
 
 def start_outbox(outbox: str) -> None:
-    for metric in (PUBLISHED, BACKLOG, OLDEST_AGE, WAITING, PIN_MISMATCH):
+    for metric in (PUBLISHED, BACKLOG, OLDEST_AGE, WAITING, PIN_MISMATCH, FOREIGN_DELETES, HIDDEN_ROWS):
         metric.labels(outbox)
     for histogram in (PUBLISH_TIME, PUBLISH_BATCH):
         histogram.observe(outbox, [])
@@ -119,8 +124,8 @@ def start_outbox(outbox: str) -> None:
 
 
 def start_sink(sink: str) -> None:
-    counters = (APPLIED, DUPLICATES, FILTERED, STALE, REGRESSIONS, REBALANCES, UNASSIGNED)
-    for metric in (*counters, RECORD_AGE, ASSIGNED, GAPS):
+    counters = (APPLIED, DUPLICATES, FILTERED, STALE, REGRESSIONS, ID_COLLISIONS, REBALANCES, UNASSIGNED)
+    for metric in (*counters, RECORD_AGE, ASSIGNED, GAPS, SKIPPED, SINK_WAITING):
         metric.labels(sink)
     for histogram in (END_TO_END, HANDLER_TIME, COMMIT_TIME, REBALANCE_TIME):
         histogram.observe(sink, [])

@@ -115,6 +115,8 @@ class SinkSettings(Section):
     group: str | None = None
     format: Literal["json", "bytes", "connect"] = "json"
     start: Literal["earliest", "latest", "error"] = "earliest"
+    group_offsets: Literal["honour", "ignore"] = "honour"
+    on_id_collision: Literal["drop", "park"] = "drop"
     event_types: Names = []
     event_id: Source | None = None
     aggregate_id: Source | None = None
@@ -143,6 +145,10 @@ class SinkSettings(Section):
         if self.sagas and self.format == "bytes":
             raise ValueError('saga replies are JSON, so this sink cannot have format = "bytes"')
         return self
+
+
+class SagaSettings(Section):
+    retention: Retention | None = None
 
 
 class RetrySettings(Section):
@@ -175,6 +181,7 @@ class Settings(Section):
     outbox: OutboxSettings = OutboxSettings()
     inbox: InboxSettings = InboxSettings()
     sinks: dict[Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=200)], SinkSettings] = {}
+    sagas: SagaSettings = SagaSettings()
     retry: RetrySettings = RetrySettings()
     http: HttpSettings = HttpSettings()
     daemon: DaemonSettings = DaemonSettings()
