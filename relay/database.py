@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -48,11 +49,13 @@ class Connection(psycopg.Connection[TupleRow]):
     last_error: psycopg.Error | None = None
     # While set, nothing runs outside a transaction: a handler that ended the batch cannot write on its own.
     lent = False
+    # When the server last answered, or None while it is being waited for.
+    idle_since: float | None = None
 
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
         if self.lent and self.pgconn.transaction_status == TransactionStatus.IDLE:
             raise psycopg.ProgrammingError("the batch's transaction has ended")
-        started = time.monotonic()
+        started, self.idle_since = time.monotonic(), None
         try:
             return super().wait(gen, interval, self.deadline if timeout is None else timeout)
         except Exception as error:
@@ -62,6 +65,13 @@ class Connection(psycopg.Connection[TupleRow]):
             if isinstance(error, psycopg.Error) and error.sqlstate != "25P02":
                 self.last_error = error
             raise
+        finally:
+            self.idle_since = time.monotonic()
+
+    def cut_off(self) -> None:
+        """From another thread: ends the session, whatever the connection's own thread is doing."""
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.pgconn.socket)) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
 
     def commit(self) -> None:
         self._refuse_if_lent("commit")

@@ -10,7 +10,7 @@ import structlog
 
 from relay import metrics
 from relay.config import RetrySettings
-from relay.errors import ConfigError, KafkaUnavailable, RelayError, describe, is_outage
+from relay.errors import ConfigError, KafkaUnavailable, RelayError, describe, is_about_data
 
 log = structlog.get_logger()
 
@@ -64,8 +64,8 @@ class Outage:
         self._logged: dict[str, float] = {}
         metrics.OUTAGE.labels(loop).set(0)
 
-    def failed(self, error: Exception) -> float:
-        """Returns the seconds to back off, or raises an error that waiting cannot mend."""
+    def failed(self, error: Exception, **fields: object) -> float:
+        """Returns the seconds to back off, or raises an error that waiting cannot mend. `fields` are logged."""
         now = time.monotonic()
         if not isinstance(error, RelayError):
             self._patient_until = None
@@ -80,7 +80,7 @@ class Outage:
         if now - self._logged.get(kind, -_REMINDER_INTERVAL) >= _REMINDER_INTERVAL:
             self._logged[kind] = now
             trace = error if kind == "internal" else None
-            log.error("outage", loop=self._loop, kind=kind, error=describe(error), exc_info=trace)
+            log.error("outage", loop=self._loop, kind=kind, error=describe(error), **fields, exc_info=trace)
         return jittered(self._failures, 0.1, LONGEST_BACKOFF)
 
     def _may_pass(self, now: float) -> bool:
@@ -105,7 +105,7 @@ def _kind_of(error: Exception) -> str:
         return "database"
     if isinstance(error, ConfigError):
         return "configuration"
-    return "unavailable" if is_outage(error) else "internal"
+    return "internal" if is_about_data(error) else "unavailable"
 
 
 class Service(Protocol):

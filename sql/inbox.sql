@@ -4,12 +4,13 @@
 -- Returns NULL when every event is new, which is nearly always.
 WITH new AS (
     INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
-                         kafka_topic, kafka_partition, kafka_offset, {content}, headers)
-    SELECT {sink}, id, aggregate_type, aggregate_id, type, topic, partition, "offset", content::{content_type}, headers::jsonb
+                         kafka_topic, kafka_partition, kafka_offset, {content}, headers, relay_fingerprint)
+    SELECT {sink}, id, aggregate_type, aggregate_id, type, topic, partition, "offset", content::{content_type},
+           headers::jsonb, fingerprint
     FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
                 %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(contents)s::{sent_type}[],
-                %(headers)s::text[])
-         AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", content, headers)
+                %(headers)s::text[], %(fingerprints)s::bigint[])
+         AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", content, headers, fingerprint)
     ON CONFLICT (consumer_name, event_id) DO NOTHING
     RETURNING event_id
 )
@@ -18,10 +19,10 @@ SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), A
 -- name: claim
 WITH new AS (
     INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
-                         kafka_topic, kafka_partition, kafka_offset, processed_at)
+                         kafka_topic, kafka_partition, kafka_offset, relay_fingerprint, processed_at)
     SELECT {sink}, *, now()
     FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
-                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[])
+                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(fingerprints)s::bigint[])
     ON CONFLICT (consumer_name, event_id) DO NOTHING
     RETURNING event_id
 )
@@ -33,6 +34,21 @@ DELETE FROM {table} WHERE consumer_name = {sink} AND event_id = ANY (%(ids)s::te
 -- name: seen
 SELECT id FROM unnest(%(ids)s::text[]) AS id_of(id)
 WHERE (SELECT true FROM {table} WHERE consumer_name = {sink} AND event_id = id_of.id);
+
+-- name: fingerprints
+SELECT id, first.* FROM unnest(%(ids)s::text[]) AS id_of(id)
+CROSS JOIN LATERAL (
+    SELECT relay_fingerprint, aggregate_id::text, event_type::text FROM {table}
+    WHERE consumer_name = {sink} AND event_id = id_of.id
+    UNION ALL
+    SELECT fingerprint, aggregate_id, event_type FROM {schema}.sink_events WHERE sink = {sink} AND event_id = id_of.id
+    LIMIT 1
+) first;
+
+-- name: keep_fingerprints
+-- A repeat of a record whose payload was corrected still has the payload that it came with.
+UPDATE {table} i SET relay_fingerprint = e.fingerprint FROM {schema}.sink_events e
+WHERE e.id = ANY (%(ids)s::bigint[]) AND i.consumer_name = {sink} AND i.event_id = e.event_id;
 
 -- name: had_handler
 -- Judges by one record: only a handler's are processed as they are received, and have no headers.
@@ -80,7 +96,7 @@ FROM incoming i;
 SELECT topic, partition, topic_id, next_offset, pruned_below, gap FROM {schema}.offsets WHERE sink = {sink};
 
 -- name: lock_offsets
-SELECT topic, partition, topic_id, next_offset, EXISTS (SELECT FROM {schema}.sink_events WHERE sink = {sink})
+SELECT topic, partition, topic_id, next_offset
 FROM {schema}.offsets
 WHERE sink = {sink} AND (topic, partition) IN (SELECT * FROM unnest(%(topics)s::text[], %(partitions)s::int[]))
 ORDER BY topic, partition
@@ -104,6 +120,11 @@ SET next_offset = excluded.next_offset, topic_id = excluded.topic_id, gap = NULL
 -- name: set_gap
 UPDATE {schema}.offsets SET gap = %(gap)s WHERE sink = {sink} AND topic = %(topic)s AND partition = %(partition)s;
 
+-- name: anything_aside
+-- Whether a hold is open, and the ids that are set aside or discarded, up to a limit.
+SELECT (SELECT true FROM {schema}.sink_holds WHERE sink = {sink} LIMIT 1),
+       ARRAY(SELECT event_id FROM {schema}.sink_events WHERE sink = {sink} LIMIT %(limit)s);
+
 -- name: already_parked
 SELECT id FROM unnest(%(ids)s::text[]) AS id_of(id)
 WHERE (SELECT true FROM {schema}.sink_events WHERE sink = {sink} AND event_id = id_of.id);
@@ -115,8 +136,9 @@ CROSS JOIN LATERAL (SELECT hold FROM {schema}.sink_holds WHERE sink = {sink} AND
 -- name: open_holds
 -- If another batch has just opened one of these, its event stays the oldest; the update only takes the lock.
 INSERT INTO {schema}.sink_holds AS h (sink, hold, error, attempts, retry_at)
-SELECT {sink}, hold, error, 1, clock_timestamp() + delay * interval '1 second'
-FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(delays)s::float8[]) AS new(hold, error, delay)
+SELECT {sink}, hold, error, attempts, clock_timestamp() + delay * interval '1 second'
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(attempts)s::int[], %(delays)s::float8[])
+     AS new(hold, error, attempts, delay)
 ORDER BY hold
 ON CONFLICT (sink, hold) DO UPDATE SET attempts = h.attempts;
 
@@ -124,14 +146,14 @@ ON CONFLICT (sink, hold) DO UPDATE SET attempts = h.attempts;
 -- All events' headers come in two flat arrays, of which each event takes a slice. header_names is NULL for a
 -- record without headers, and empty for one whose headers could not be read.
 INSERT INTO {schema}.sink_events (sink, event_id, hold, aggregate_id, event_type, topic, partition, kafka_offset,
-                                  kafka_timestamp, key, value, header_names, header_values)
+                                  kafka_timestamp, key, value, fingerprint, header_names, header_values)
 SELECT {sink}, id, hold, left(aggregate_id, 1024), left(type, 1024), topic, partition, "offset", timestamp, key, value,
-       CASE WHEN unreadable = 1 THEN ARRAY[]::bytea[] ELSE header.names END, header.values
+       fingerprint, CASE WHEN unreadable = 1 THEN ARRAY[]::bytea[] ELSE header.names END, header.values
 FROM unnest(%(ids)s::text[], %(holds)s::bytea[], %(aggregate_ids)s::text[], %(types)s::text[], %(topics)s::text[],
             %(partitions)s::int[], %(offsets)s::bigint[], %(timestamps)s::bigint[], %(keys)s::bytea[],
-            %(values)s::bytea[], %(unreadable)s::int[])
+            %(values)s::bytea[], %(fingerprints)s::bigint[], %(unreadable)s::int[])
      WITH ORDINALITY AS event(id, hold, aggregate_id, type, topic, partition, "offset", timestamp, key, value,
-                              unreadable, place)
+                              fingerprint, unreadable, place)
 LEFT JOIN (
     SELECT place, array_agg(name ORDER BY n) AS names, array_agg(value ORDER BY n) AS values
     FROM unnest(%(header_places)s::bigint[], %(header_names)s::bytea[], %(header_values)s::bytea[])
@@ -141,14 +163,34 @@ LEFT JOIN (
 ORDER BY place
 ON CONFLICT (sink, event_id) DO NOTHING;
 
--- name: lock_due_holds
-SELECT hold, error IS NOT NULL, attempts FROM {schema}.sink_holds
-WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
-FOR UPDATE SKIP LOCKED;
+-- name: begin_retries
+-- Commits before the retries, so that a process that dies in one has counted it. The new time keeps other members
+-- away until the holds are locked. A hold whose last retry never finished is taken alone.
+WITH due AS MATERIALIZED (
+    SELECT hold, retry_at, unfinished_retries > 0 OR error = %(died)s AS alone FROM {schema}.sink_holds
+    WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
+    FOR UPDATE SKIP LOCKED
+), lone AS (SELECT hold FROM due WHERE alone ORDER BY retry_at LIMIT 1)
+UPDATE {schema}.sink_holds
+SET unfinished_retries = unfinished_retries + 1, retry_at = now() + interval '2 seconds'
+WHERE sink = {sink} AND hold = ANY (ARRAY(SELECT hold FROM due WHERE hold = coalesce((TABLE lone), hold)))
+RETURNING hold;
+
+-- name: uncount_retries
+-- For holds whose retry was put off by a process that is still alive.
+UPDATE {schema}.sink_holds SET unfinished_retries = unfinished_retries - 1, retry_at = now()
+WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[]) AND unfinished_retries > 0;
+
+-- name: lock_retried_holds
+SELECT h.* FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
+CROSS JOIN LATERAL (
+    SELECT hold, error, attempts, unfinished_retries - 1, accepts_collisions FROM {schema}.sink_holds
+    WHERE sink = {sink} AND hold = wanted.hold AND unfinished_retries > 0 FOR UPDATE SKIP LOCKED
+) h;
 
 -- name: oldest_events
 SELECT id, event_id, hold, topic, partition, kafka_offset, kafka_timestamp, key, coalesce(corrected_value, value),
-       header_names, header_values
+       header_names, header_values, corrected_value IS NOT NULL
 FROM (
     SELECT e.*, sum(coalesce(octet_length(coalesce(corrected_value, value)), 0) + coalesce(octet_length(key), 0))
                 OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
@@ -170,7 +212,8 @@ DELETE FROM {schema}.sink_events WHERE id = ANY (%(ids)s::bigint[]);
 
 -- name: update_holds
 UPDATE {schema}.sink_holds h
-SET error = new.error, attempts = new.attempts, retry_at = clock_timestamp() + new.delay * interval '1 second'
+SET error = new.error, attempts = new.attempts, retry_at = clock_timestamp() + new.delay * interval '1 second',
+    unfinished_retries = 0, accepts_collisions = accepts_collisions OR h.hold = ANY (%(accepting)s::bytea[])
 FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(attempts)s::int[], %(delays)s::float8[])
      AS new(hold, error, attempts, delay)
 WHERE h.sink = {sink} AND h.hold = new.hold;
@@ -182,8 +225,10 @@ WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[])
 
 -- name: hold_counts
 -- Counts stop at 100,000, so that their cost does not grow with an incident.
-SELECT parked, greatest(events - parked, 0), age, due
-FROM (SELECT count(error) AS parked, coalesce(date_part('epoch', now() - min(since)), 0) AS age
+SELECT parked, greatest(events - parked, 0), age, due OR retrying, waiting
+FROM (SELECT count(error) FILTER (WHERE attempts > 0) AS parked, count(error) FILTER (WHERE attempts = 0) AS waiting,
+             coalesce(bool_or(unfinished_retries > 0), false) AS retrying,
+             coalesce(date_part('epoch', now() - min(since)), 0) AS age
       FROM (SELECT * FROM {schema}.sink_holds WHERE sink = {sink} LIMIT 100000) h) holds,
      (SELECT count(*) AS events
       FROM (SELECT FROM {schema}.sink_events WHERE sink = {sink} AND hold IS NOT NULL LIMIT 100000) e) events,

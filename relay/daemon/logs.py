@@ -8,8 +8,10 @@ import structlog
 from structlog.typing import EventDict, WrappedLogger
 
 from relay.config import Settings
+from relay.errors import without_row_data
 from relay.secrets import redact
 
+_ERROR_FIELDS = ("error", "detail", "what")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -26,6 +28,7 @@ def configure_logging(settings: Settings) -> None:
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
         _format_exception,
+        _leave_out_row_data,
     ]
     level = logging.getLevelNamesMapping()[settings.log.level.upper()]
     structlog.configure(
@@ -47,8 +50,16 @@ def _format_exception(_logger: WrappedLogger, _method: str, entry: EventDict) ->
     info = entry.pop("exc_info", None)
     error = sys.exception() if info is True else info[1] if isinstance(info, tuple) else info
     if isinstance(error, BaseException):
-        entry["exception"] = redact("".join(traceback.format_exception(error)))
+        entry["exception"] = redact("".join(map(without_row_data, traceback.format_exception(error))))
     return {key: value for key, value in entry.items() if value is not None}
+
+
+def _leave_out_row_data(_logger: WrappedLogger, _method: str, entry: EventDict) -> EventDict:
+    """The whole error stays with its event, in the database. One that ends the daemon is about the settings."""
+    for key in _ERROR_FIELDS if "exit_code" not in entry else ():
+        if isinstance(entry.get(key), str):
+            entry[key] = without_row_data(entry[key])
+    return entry
 
 
 def _escape_controls(_logger: WrappedLogger, _method: str, entry: EventDict) -> EventDict:

@@ -1,8 +1,8 @@
 """Applies a batch inside its transaction, and finds a bad event without blaming its neighbours."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +14,17 @@ from relay.config import SinkSettings
 from relay.database import Connection
 from relay.errors import BadEvent, describe
 from relay.inbox import formats
-from relay.inbox.handlers import Handled, Handler, HandlerFailed, PythonHandler, SqlHandler, blames_event
+from relay.inbox.blame import Blame, Failure
+from relay.inbox.collisions import find_collisions, rename
+from relay.inbox.handlers import Handled, Handler, PythonHandler, SqlHandler
 from relay.inbox.records import Reader, Received, aggregate_digest
 from relay.inbox.table import Inbox
 from relay.inbox.upsert import UpsertHandler
 from relay.queries import Queries
+
+# After this many bad events in a row, the next ones are expected to be bad too.
+_STREAK = 3
+_MOST_REHEARSED = 1000
 
 
 class StartAgain(Exception):
@@ -33,6 +39,10 @@ class Outcome:
     applied: list[Received] = field(default_factory=list)
     aside: list[Received] = field(default_factory=list)
     regressions: list[tuple[Received, int]] = field(default_factory=list)
+    collisions: list[Received] = field(default_factory=list)
+    suspect: Received | None = (
+        None  # the event after those, if it needs a witness or a transaction of its own
+    )
     filtered: int = 0
     stale: int = 0
     seconds: float = 0.0
@@ -43,9 +53,15 @@ class Outcome:
 
 
 class Applier:
+    """Gives a batch's new events to the handler, a chunk at a time, each chunk in a savepoint."""
+
     def __init__(
-        self, settings: SinkSettings, queries: Queries, reader: Reader, handler: Handler | None
+        self, settings: SinkSettings, queries: Queries, reader: Reader, handler: Handler | None, blame: Blame
     ) -> None:
+        self._blame = blame
+        self._in_hand: list[Received] = []
+        self._retrying = False
+        self.attempt_began = 0.0
         self._settings, self._queries, self._reader, self._handler = settings, queries, reader, handler
         self.inbox = Inbox(queries, stores=handler is None, as_bytes=settings.format == "bytes")
         self._types = frozenset(settings.event_types)
@@ -66,9 +82,6 @@ class Applier:
             isinstance(handler, SqlHandler)
             or (isinstance(handler, PythonHandler) and not handler.takes_batch)
         )
-        # What a transaction that had to start again has learned. Events may be read anew, so it goes by id.
-        self._problems: dict[str, str] = {}
-        self._stop_after: int | None = None
         self._most_events: int | None = None  # once a transaction has run out of locks
 
     def expect(self, events: list[Received]) -> None:
@@ -84,32 +97,43 @@ class Applier:
         known: set[str],
         holds: set[bytes],
         out_of_time: Callable[[], bool],
+        *,
+        retrying: bool = False,
     ) -> Outcome:
         """`known` has the ids that are already set aside, and `holds` the open holds. Both are added to."""
-        outcome, started = Outcome(), time.monotonic()
-        events = events[: self._stop_after or self._most_events]
-        for event in events if self._problems else ():
-            event.problem = event.problem or self._problems.get(event.id)
+        outcome, started, blame = Outcome(), time.monotonic(), self._blame
+        events, self._retrying = events[: self._most_events], retrying
+        blame.attach_verdicts(events)
         if checked := self._runs_user_code:
             self._check_payloads(self._wanted(events))
-        window = len(events)
+        window = blame.chunk_size(events)
         while outcome.count < len(events) and not (outcome.count and out_of_time()):
             chunk = events[outcome.count : outcome.count + window]
             clean, aside = self._sort_out(conn, chunk, known, holds)
+            if suspect := blame.first_suspect(clean):
+                if len(chunk) > 1:
+                    window = chunk.index(suspect) or 1
+                    continue
+                holds_locks = outcome.applied and blame.failure_of(suspect).is_contention
+                if holds_locks or not (retrying or blame.may_try(suspect)):
+                    outcome.suspect = suspect
+                    break
             try:
                 unfinished = self._attempt(conn, clean, outcome, out_of_time)
-            except BadEvent as error:
-                if not checked:
+            except Failure as failure:
+                if not checked and failure.is_about_data:
                     checked = True
                     if self._check_payloads(self._wanted(events[outcome.count :])):
                         continue
-                window = self._narrow(conn, outcome.count, chunk, clean, error)
+                culprit = self._judge(conn, clean, failure)
+                window = chunk.index(culprit) + 1 if culprit else blame.chunk_size(clean)
+                if culprit and culprit.problem and blame.streak >= _STREAK:
+                    ahead = events[outcome.count : outcome.count + min(2 * blame.streak, _MOST_REHEARSED)]
+                    window = max(window, self._rehearse(conn, ahead, known, holds, out_of_time))
                 continue
             except psycopg.errors.OutOfMemory:
                 # Each emit holds a lock until the commit, and the server has room for only so many.
-                if (tried := outcome.count + len(chunk)) == 1:
-                    raise
-                self._most_events, self._stop_after = tried // 2, None
+                self._most_events = (outcome.count + len(chunk)) // 2
                 raise StartAgain from None
             if unfinished:
                 chunk = chunk[: chunk.index(unfinished)]
@@ -120,24 +144,89 @@ class Applier:
             outcome.aside += aside
             known.update(event.id for event in aside)
             holds.update(map(self._reader.hold_of, aside))
-            window = min(window * 2, len(events))
-        self._problems, self._stop_after = {}, None
+            if outcome.count < len(events):
+                window = min(window * 2, blame.chunk_size(events)) if clean or not blame.streak else 1
+        if outcome.duplicates:
+            taken = {*outcome.applied, *outcome.aside}
+            done = self._wanted(events[: outcome.count])
+            repeated = {event.id for event in done if event not in taken}
+            alike = [event for event in done if event.id in repeated]
+            outcome.collisions = [e for e in find_collisions(conn, self._queries, alike) if e not in taken]
         outcome.seconds = time.monotonic() - started
         return outcome
 
-    def _narrow(
-        self, conn: Connection, done: int, chunk: list[Received], clean: list[Received], error: BadEvent
-    ) -> int:
-        """Blames an event if it can, and returns how many to try next."""
-        culprit = clean[0] if len(clean) == 1 else error.culprit if isinstance(error, HandlerFailed) else None
-        if culprit:
-            culprit.problem = self._problems[culprit.id] = describe(error)
-        window = chunk.index(culprit) + 1 if culprit else max(len(chunk) // 2, 1)
+    def rename_collisions(self, conn: Connection, events: list[Received]) -> None:
+        """Under `on_id_collision = "park"`, before anything else looks at the events' ids."""
+        for event in find_collisions(conn, self._queries, self._wanted(events)):
+            rename(event)
+
+    def try_as_witness(self, conn: Connection, event: Received) -> bool:
+        """Whether the handler takes this event. The caller rolls the transaction back."""
+        outcome, self._retrying = Outcome(), False
+        self._check_payloads([event])
+        try:
+            if not event.problem:
+                self._attempt(conn, [event], outcome, lambda: False, as_witness=True)
+        except Failure as failure:
+            # Its real turn decides about it: by then the events before it have been applied.
+            self._blame.suspect(event.id, failure, time.monotonic())
+            if conn.closed:
+                raise failure.cause from None
+        return bool(outcome.applied)
+
+    def blame_hang(self, failure: Failure) -> None:
+        """From another thread, once it has cut the connection of a handler that does not return."""
+        failure.lost_connection = True
+        for event in self._in_hand if self._settings.format != "bytes" else ():
+            event.forget_payload()
+        self._blame.failed(self._in_hand, failure, is_set_aside=self._retrying)
+
+    def _judge(self, conn: Connection, events: list[Received], failure: Failure) -> Received | None:
+        """Returns the event that failed, if that is known. Raises if the transaction did not survive."""
+        failure.lost_connection = conn.closed
+        culprit = self._blame.failed(events, failure, is_set_aside=self._retrying)
+        if conn.closed:
+            raise failure.cause
         if conn.pgconn.transaction_status == TransactionStatus.IDLE:
-            if not culprit:
-                self._stop_after = done + window
             raise StartAgain
-        return window
+        return culprit
+
+    def _rehearse(
+        self,
+        conn: Connection,
+        events: list[Received],
+        known: set[str],
+        holds: set[bytes],
+        out_of_time: Callable[[], bool],
+    ) -> int:
+        """Goes through a run of bad events, up to the first that succeeds, and returns how many it passed.
+
+        Nothing is kept, so no dedup record is written, which is most of what a failed attempt costs.
+        """
+        clean, _ = self._sort_out(conn, events, known, holds)
+        seen, failed = self.inbox.seen(conn, clean), set()
+        for event in clean:
+            if event.id in seen or (hold := self._reader.hold_of(event)) in failed:
+                continue
+            if out_of_time() or not (self._retrying or self._blame.may_try(event)):
+                return events.index(event)
+            try:
+                with self._savepoint(conn, [event]):
+                    if self._handler:
+                        self._handle(conn, [event], out_of_time)
+                    else:
+                        self.inbox.insert(conn, [event])
+                    conn.run(self._queries["undo_attempt"])
+            except Failure as failure:
+                self._judge(conn, [event], failure)
+                failed.add(hold)
+            else:
+                self._blame.streak = 0
+                return events.index(event)
+        return len(events)
+
+    def is_wanted(self, event: Received) -> bool:
+        return bool(self._wanted([event]))
 
     def _wanted(self, events: list[Received]) -> list[Received]:
         """A record that could not be read far enough to find its type is parked, not passed over."""
@@ -173,35 +262,53 @@ class Applier:
         return clean, aside
 
     def _attempt(
-        self, conn: Connection, events: list[Received], outcome: Outcome, out_of_time: Callable[[], bool]
+        self,
+        conn: Connection,
+        events: list[Received],
+        outcome: Outcome,
+        out_of_time: Callable[[], bool],
+        *,
+        as_witness: bool = False,
     ) -> Received | None:
         """All or nothing, unless time runs out: then it returns the first event that it did not get to."""
         if not events:
             return None
-        conn.run(self._begin)
         try:
-            with nullcontext() if self._handler else self._span(events):
-                new = self.inbox.insert(conn, events)
-            handled = self._handle(conn, new, out_of_time)
-            applied, left = new[: handled.done], new[handled.done :]
-            if left:
-                self.inbox.remove(conn, left)
-            regressions = self._regressions(conn, applied) if self._settings.check_order else []
-            conn.run(self._keep)
-        except (BadEvent, psycopg.Error) as error:
-            escaped = isinstance(
-                error, psycopg.errors.InvalidSavepointSpecification | psycopg.errors.InvalidCursorName
-            )
-            if not isinstance(error, BadEvent) and not blames_event(error):
-                raise
-            self._undo(conn)
-            if escaped:
-                raise BadEvent("a handler cannot roll back: the sink ends the batch's transaction") from None
-            raise error if isinstance(error, BadEvent) else BadEvent(describe(error)) from None
+            with self._savepoint(conn, events):
+                with nullcontext() if self._handler else self._span(events):
+                    new = self.inbox.insert(conn, events)
+                handled = self._handle(conn, new, out_of_time)
+                applied, left = new[: handled.done], new[handled.done :]
+                if left:
+                    self.inbox.remove(conn, left)
+                regressions = self._regressions(conn, applied) if self._settings.check_order else []
+                conn.run(self._keep)
+        except Failure as failure:
+            if isinstance(failure.cause, psycopg.errors.OutOfMemory) and outcome.count + len(events) > 1:
+                raise failure.cause from None
+            raise
+        if applied:
+            self._blame.succeeded(applied, as_witness=as_witness)
         outcome.applied += applied
         outcome.stale += handled.stale
         outcome.regressions += regressions
         return left[0] if left else None
+
+    @contextmanager
+    def _savepoint(self, conn: Connection, events: list[Received]) -> Iterator[None]:
+        """The body ends the savepoint. Any error undoes it, and becomes a Failure."""
+        conn.run(self._begin)
+        self._in_hand, self.attempt_began = events, time.monotonic()
+        self._blame.attempting(events)
+        try:
+            yield
+        except (Failure, BadEvent, psycopg.Error) as error:
+            self._undo(conn)
+            if isinstance(
+                error, psycopg.errors.InvalidSavepointSpecification | psycopg.errors.InvalidCursorName
+            ):
+                error = BadEvent("a handler cannot roll back: the sink ends the batch's transaction")
+            raise error if isinstance(error, Failure) else Failure(error) from None
 
     def _handle(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not (self._handler and events):
@@ -222,11 +329,13 @@ class Applier:
                     event.forget_payload()  # the handler may have changed it, and may yet get it again
 
     def _undo(self, conn: Connection) -> None:
-        if conn.pgconn.transaction_status != TransactionStatus.IDLE:
-            try:
+        try:
+            if not conn.closed and conn.pgconn.transaction_status != TransactionStatus.IDLE:
                 conn.run(self._queries["undo_attempt"])
-            except psycopg.errors.InvalidSavepointSpecification:  # the handler began another transaction
-                conn.execute("ROLLBACK")
+        except psycopg.errors.InvalidSavepointSpecification:  # the handler began another transaction
+            conn.execute("ROLLBACK")
+        except psycopg.Error:
+            conn.close()
 
     def _check_payloads(self, events: list[Received]) -> bool:
         """Marks every undecodable event at once, and says whether there was one."""

@@ -3,9 +3,12 @@
 import inspect
 import json
 import re
+import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +18,10 @@ from psycopg.pq import ExecStatus, TransactionStatus
 
 from relay.config import import_callable
 from relay.database import Connection
-from relay.errors import BadEvent, ConfigError, Unavailable, describe, is_outage
+from relay.errors import BadEvent, ConfigError, Unavailable, describe, is_about_data, is_outage
 from relay.event import TRACE_HEADERS, Event
 from relay.inbox import formats
+from relay.inbox.blame import Failure
 from relay.inbox.records import Received
 from relay.queries import Queries
 
@@ -29,10 +33,20 @@ class Handled(NamedTuple):
     stale: int = 0
 
 
-class HandlerFailed(BadEvent):
-    def __init__(self, message: str, culprit: Received | None) -> None:
-        super().__init__(message)
-        self.culprit = culprit
+class HandlerInterrupted(BaseException):
+    """Ends the work of a thread whose handler hung. Another thread has taken over, so nothing may catch it."""
+
+
+@dataclass
+class Call:
+    """A call of the user's code that has not returned yet. Other threads look at it."""
+
+    culprit: Received | None  # None for a list of events
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    began: float = field(default_factory=time.monotonic)
+
+
+CALLS: dict[Connection, Call] = {}
 
 
 class Handler(Protocol):
@@ -46,47 +60,52 @@ class Handler(Protocol):
 
 
 def blames_event(error: BaseException) -> bool:
-    """For a statement that is the same for every event: then a missing column or function is not the event's."""
-    is_about_statement = isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(("42", "55"))
-    return not (is_outage(error) or is_about_statement)
+    return is_about_data(error)
 
 
 @contextmanager
-def _lending(
-    conn: Connection, culprit: Received | None, blames: Callable[[BaseException], bool]
-) -> Iterator[None]:
-    """Returning is not success: the transaction must also be open and sound."""
+def _lending(conn: Connection, culprit: Received | None) -> Iterator[None]:
+    """Gives the user's code the batch's connection. Raises Failure unless the transaction comes back sound."""
     conn.lent, conn.last_error = True, None
-    failure: BaseException | None = None
+    CALLS[conn] = Call(culprit)
+    error: BaseException | None = None
     try:
         yield
-    except BaseException as error:  # a handler's sys.exit() must not end the loop
-        failure = error
-    finally:
-        conn.lent = False
+    except BaseException as raised:  # a handler's sys.exit() must not end the loop
+        error = raised
+    conn.lent = False
+    if CALLS.pop(conn, None) is None:
+        raise HandlerInterrupted
+    if error is not None or conn.pgconn.transaction_status != TransactionStatus.INTRANS:
+        raise _failure(conn, error, culprit)
+
+
+def _failure(conn: Connection, error: BaseException | None, culprit: Received | None) -> Failure:
     status = conn.pgconn.transaction_status
-    if failure is None and status == TransactionStatus.INTRANS:
-        return
     if conn.closed or status == TransactionStatus.ACTIVE:
-        raise Unavailable(describe(failure or conn.last_error or Unavailable("the connection was lost")))
+        why = describe(error or conn.last_error or Unavailable("the connection was lost"))
+        conn.close()
+        return Failure(Unavailable(why), culprit, why)
     # An error that failed the transaction is the cause, whatever the handler made of it.
     swallowed = conn.last_error if status != TransactionStatus.INTRANS else None
-    for cause in (failure, swallowed):
-        if cause and not blames(cause):
-            raise cause if isinstance(cause, Exception) else Unavailable(describe(cause))
+    for cause in (error, swallowed):
+        if isinstance(cause, Exception) and not is_about_data(cause):
+            return Failure(cause, culprit, describe(cause) + _origin(cause))
     if status == TransactionStatus.IDLE:
-        raise HandlerFailed(
-            "a handler cannot commit or roll back: the sink ends the batch's transaction", culprit
-        )
-    if failure is None or isinstance(failure, psycopg.errors.InFailedSqlTransaction):
+        why = "a handler cannot commit or roll back: the sink ends the batch's transaction"
+    elif error is None or isinstance(error, psycopg.errors.InFailedSqlTransaction):
         why = describe(swallowed) if swallowed else "unknown"
-        raise HandlerFailed(f"the handler caught an SQL error, which failed its transaction: {why}", culprit)
-    raise HandlerFailed(describe(failure) + _origin(failure), culprit) from failure
+        why = f"the handler caught an SQL error, which failed its transaction: {why}"
+    else:
+        why = describe(error) + _origin(error)
+    return Failure(BadEvent(why), culprit, why)
 
 
 def _origin(error: BaseException) -> str:
     """The last line that ran in the handler's own file."""
-    frames = dropwhile(lambda entry: entry[0].f_code is not _CALL, traceback.walk_tb(error.__traceback__))
+    frames = dropwhile(
+        lambda entry: entry[0].f_code is not HANDLER_CALL, traceback.walk_tb(error.__traceback__)
+    )
     places = [(frame.f_code.co_filename, line) for frame, line in frames][1:]
     own = [f" (at {Path(file).name}:{line})" for file, line in places if file == places[0][0]]
     return own[-1] if own else ""
@@ -97,7 +116,6 @@ def _one_by_one(
     events: list[Received],
     out_of_time: Callable[[], bool],
     call: Callable[[Received, Connection], object],
-    blames: Callable[[BaseException], bool],
 ) -> Handled:
     trace, count = "", 0
     for event in events:
@@ -106,7 +124,7 @@ def _one_by_one(
         own = _trace_of(event)
         if own != trace:  # for emit(), which passes it on
             conn.run(_SET_TRACE, trace=(trace := own))
-        with _lending(conn, event, blames):
+        with _lending(conn, event):
             call(event, conn)
         count += 1
     if trace:
@@ -149,8 +167,8 @@ class PythonHandler:
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not self.takes_batch:
-            return _one_by_one(conn, events, out_of_time, self._call, _not_outage)
-        with _lending(conn, events[0] if len(events) == 1 else None, _not_outage):
+            return _one_by_one(conn, events, out_of_time, self._call)
+        with _lending(conn, events[0] if len(events) == 1 else None):
             self._call(list(events), conn)
         return Handled(len(events))
 
@@ -162,11 +180,7 @@ class PythonHandler:
             )
 
 
-_CALL = PythonHandler._call.__code__
-
-
-def _not_outage(error: BaseException) -> bool:
-    return not is_outage(error)
+HANDLER_CALL = PythonHandler._call.__code__
 
 
 # Text parameters are left untyped, so that they fit a uuid or an enum column as a literal would.
@@ -239,4 +253,4 @@ class SqlHandler:
         def call(event: Received, _conn: Connection) -> None:
             cursor.execute(self._statement, [get(event) for get in self._getters])
 
-        return _one_by_one(conn, events, out_of_time, call, blames_event)
+        return _one_by_one(conn, events, out_of_time, call)

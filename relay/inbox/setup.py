@@ -28,6 +28,7 @@ _COLUMNS = {
     "kafka_partition": ("integer", "bigint"),
     "kafka_offset": ("bigint",),
     "processed_at": _TIME,
+    "relay_fingerprint": ("bigint",),
 }
 
 

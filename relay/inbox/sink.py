@@ -1,5 +1,6 @@
 """The sink's loop: fetch records while the writer applies the batch before them."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 from concurrent import futures
@@ -11,12 +12,16 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
+from relay.inbox.apply import Outcome
+from relay.inbox.blame import names_of
 from relay.inbox.handlers import Handler
 from relay.inbox.member import Member, Reading
 from relay.inbox.offsets import Position
 from relay.inbox.protocols import half_poll_interval
 from relay.inbox.records import Received
-from relay.inbox.writer import Batch, OffsetsMoved, TopicReplaced, Writer, Written
+from relay.inbox.report import observe_ages
+from relay.inbox.transactions import Batch, OffsetsMoved, Undecided
+from relay.inbox.writer import TopicReplaced, Writer, Written
 from relay.kafka import Cluster, Partition
 from relay.loop import Outage
 
@@ -29,6 +34,8 @@ _UPKEEP_INTERVAL = 1.0
 _FULL_BEFORE_PAUSE = 1.0
 _REVOKE_PATIENCE = 5.0
 _TURN = 0.5
+# While events wait, retries that apply nothing get a fifth of the time.
+_PAUSE_PER_FAILED_RETRY = 4
 
 
 @dataclass
@@ -63,6 +70,7 @@ class Sink:
         member = self.member or self._join()
         if self.stalled:
             raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
+        self._replace_hung_thread()
         self._finish_job(member)
         if not member.buffer:
             self._observe()
@@ -83,7 +91,7 @@ class Sink:
         """On a backlog, after the next batch is on its way: the database would idle while events are aged and freed."""
         while self._unobserved:
             written = self._unobserved.pop()
-            self._writer.observe_ages(written.applied, written.committed_at)
+            observe_ages(self._sink, written.applied, written.committed_at)
 
     def oldest_event(self) -> Received | None:
         """For another thread."""
@@ -94,7 +102,7 @@ class Sink:
     def job_started(self) -> float | None:
         """For another thread."""
         job = self._job
-        return job.started if job else None
+        return max(job.started, self._writer.last_progress()) if job else None
 
     def _join(self) -> Member:
         # Bad configuration shows before the group is disturbed.
@@ -136,10 +144,12 @@ class Sink:
         elif time.monotonic() >= self._next_upkeep and (self._wrote_since_upkeep or not moved):
             positions = {p: reading.position for p, reading in member.readings.items() if reading.position}
             self._wrote_since_upkeep = False
-            self._job = _Job(submit(writer.look_after, positions), self._looked_after)
+            self._job = _Job(submit(writer.look_after, positions), partial(self._looked_after, member))
         elif moved:
             batch = Batch(member.buffer, moved, {p: member.readings[p].fetched for p in moved})
             surplus = max(self._fill(member) - 1, 0)
+            if self._fill(member) >= 1:
+                batch.unfetched = {p: r.fetched for p, r in member.readings.items() if r.position}
             member.buffer, member.buffer_bytes = [], 0
             finish = partial(self._written, member, batch)
             writer.sent.clear()
@@ -147,6 +157,14 @@ class Sink:
             self._job.future.add_done_callback(lambda _: writer.sent.set())
             # Reading the next batch now would take the interpreter from the writer, and idle the database.
             writer.sent.wait(_HEAD_START)
+
+    def _replace_hung_thread(self) -> None:
+        """The job fails, and its events come again on a new thread."""
+        if self._job and (error := self._writer.interrupt_hung_handler()):
+            self._thread.shutdown(wait=False)
+            self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix=self.name)
+            self._job.future = futures.Future()
+            self._job.future.set_exception(error)
 
     def _finish_job(self, member: Member) -> None:
         if self._job is None or not self._job.future.done():
@@ -164,7 +182,12 @@ class Sink:
             if job.batch:
                 member.put_back(_still_ours(member, job.batch, job.batch.events))
             self._thread.submit(self._writer.close)
-            self._next_job = time.monotonic() + self._outage.failed(error)
+            self._wrote_since_upkeep |= bool(job.batch)  # the holds' retries may still succeed
+            if isinstance(error, Undecided):
+                pause = self._outage.failed(error.cause, **names_of(error.suspect))
+            else:
+                pause = self._outage.failed(error)
+            self._next_job = time.monotonic() + pause
             for reading in job.asked:  # the partitions that have their offsets get a turn first
                 reading.position_after = self._next_job + _TURN
         else:
@@ -181,8 +204,13 @@ class Sink:
                 member.start_at(partition, positions[partition])
         member.commit()  # at once, so that an operator's reset is honoured only once
 
-    def _looked_after(self, more_may_be_due: bool) -> None:
-        self._next_upkeep = 0 if more_may_be_due else time.monotonic() + _UPKEEP_INTERVAL
+    def _looked_after(self, member: Member, retried: Outcome | None) -> None:
+        if retried is None:
+            self._next_upkeep = time.monotonic() + _UPKEEP_INTERVAL
+        elif _moved(member) and not retried.applied:
+            self._next_upkeep = time.monotonic() + _PAUSE_PER_FAILED_RETRY * retried.seconds
+        else:
+            self._next_upkeep = 0  # more may be due
 
     def _written(self, member: Member, batch: Batch, written: Written) -> None:
         member.put_back(_still_ours(member, batch, written.left))
@@ -202,7 +230,9 @@ class Sink:
     def _end_job(self, patience: float | None) -> None:
         if self._job:
             self._writer.hurry.set()
-            futures.wait([self._job.future], patience)
+            deadline = time.monotonic() + (math.inf if patience is None else patience)
+            while not futures.wait([self._job.future], _POLL).done and time.monotonic() < deadline:
+                self._replace_hung_thread()
             self._writer.hurry.clear()
 
     def recover(self) -> None:

@@ -1,6 +1,6 @@
 """The inbox table: one row for each event that a sink has taken."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
 
 from psycopg import sql
@@ -11,7 +11,9 @@ from relay.catalog import Table
 from relay.config import Settings
 from relay.database import Connection
 from relay.inbox.ahead import Ahead
+from relay.inbox.collisions import fingerprint
 from relay.inbox.records import Received
+from relay.kafka import Partition
 from relay.queries import Queries, compose
 from relay.schema import schema_of
 
@@ -39,7 +41,12 @@ def positions(events: list[Received]) -> dict[str, object]:
         "topics": texts([event.topic for event in events]),
         "partitions": integers(map(attrgetter("partition"), events)),
         "offsets": integers(map(attrgetter("offset"), events)),
+        "fingerprints": integers(map(fingerprint, events)),
     }
+
+
+def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
+    return {"topics": texts([t for t, _ in partitions]), "partitions": integers(n for _, n in partitions)}
 
 
 class Inbox:

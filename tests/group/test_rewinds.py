@@ -15,7 +15,8 @@ from relay.inbox.member import Member
 from relay.inbox.offsets import Position
 from relay.inbox.records import Reader
 from relay.inbox.sink import Sink
-from relay.inbox.writer import Batch, Writer
+from relay.inbox.transactions import Batch
+from relay.inbox.writer import Writer
 from relay.kafka import Cluster
 from tests.support.waiting import wait_until
 

@@ -1,22 +1,17 @@
-"""A sink's transaction without Kafka: the product's reader, applier and holds on a real database."""
+"""A sink's transactions on a real database, with records that a test makes in place of Kafka's."""
 
 import itertools
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from relay.config import Settings
-from relay.database import connect, opening
-from relay.inbox.apply import Applier, StartAgain
+from relay.database import connect
 from relay.inbox.handlers import PythonHandler
-from relay.inbox.holds import Holds
-from relay.inbox.records import Reader
 from relay.inbox.service import build_handler
-from relay.inbox.setup import open_inbox
-from relay.inbox.table import sink_queries
+from relay.inbox.transactions import Batch, Transactions
+from relay.kafka import Cluster
 from relay.tools.parked import Parked
 
-_BEGIN = opening(120, lock=60)
 _names = itertools.count(1)
 
 
@@ -40,7 +35,7 @@ class LocalSink:
         self.settings = settings = Settings.model_validate(
             {
                 "database": {"url": database.url, "timeout": 120},
-                "sinks": {self.name: own},
+                "sinks": {self.name: {"handler_timeout": 120, **own}},
                 "retry": retry or {"attempts": 1},
             },
             context={"directory": Path()},
@@ -48,20 +43,19 @@ class LocalSink:
         self.handler = build_handler(settings, self.name)
         if function or batch_function:
             self.handler = PythonHandler(function or batch_function, takes_batch=not function)
-        self.conn = conn = connect(settings.database)
-        try:
-            queries = sink_queries(settings, self.name, open_inbox(conn, settings))
-            self.reader = Reader(settings.sinks[self.name])
-            self._applier = Applier(settings.sinks[self.name], queries, self.reader, self.handler)
-            self._holds = Holds(queries, self.reader, settings.retry)
-            if self.handler:
-                with conn.atomic(_BEGIN):
-                    self.handler.check(conn)
-            self.parked = Parked(conn, settings)
-        except BaseException:
-            conn.close()
-            raise
+        self._transactions = Transactions(settings, self.name, self.handler, Cluster(settings))
+        self.reader = self._transactions.reader
         self._offsets = itertools.count()
+        self.connect()
+
+    def connect(self):
+        self.conn = connect(self.settings.database)
+        try:
+            self._transactions.prepare(self.conn)
+            self.parked = Parked(self.conn, self.settings)
+        except BaseException:
+            self.conn.close()
+            raise
 
     def read(self, records):
         return [
@@ -71,15 +65,7 @@ class LocalSink:
 
     def write(self, events, out_of_time=lambda: False):
         """One transaction, which may take only the first of the events."""
-
-        def work():
-            known, holds = self._holds.lock(self.conn, events)
-            outcome = self._applier.apply(self.conn, events, known, set(holds), out_of_time)
-            if outcome.aside:
-                self._holds.set_aside(self.conn, outcome.aside, holds)
-            return outcome
-
-        return self._transaction(work)
+        return self._transactions.write(self.conn, Batch(events, {}, {}), len(events), out_of_time)
 
     def take(self, *records):
         """Takes them all, and returns the last transaction's outcome."""
@@ -90,9 +76,7 @@ class LocalSink:
         return outcome
 
     def retry_once(self, most=100):
-        return self._transaction(
-            lambda: self._holds.retry(self.conn, self._applier, most, 2**20, lambda: False)
-        )
+        return self._transactions.retry(self.conn, most, lambda: False)
 
     def retry_due(self):
         while self.retry_once():
@@ -101,12 +85,6 @@ class LocalSink:
     def retry_all(self):
         self.parked.retry([entry for entry in self.entries() if entry.state == "parked"])
         self.retry_due()
-
-    def _transaction(self, work):
-        for _ in range(100):
-            with suppress(StartAgain), self.conn.atomic(_BEGIN):
-                return work()
-        raise AssertionError("The transaction keeps starting again")
 
     def entries(self, *ids):
         return self.parked.find(ids, sink=self.name)
