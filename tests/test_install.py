@@ -1,6 +1,7 @@
 """The product as users get it: installed in a new environment, away from the checkout."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import uv
 
 from tests.support.checker import check_inbox
+from tests.support.programs import program
 from tests.support.runner import ROOT, Relay
 from tests.support.topics import unique_name
 from tests.support.writers import Writers
@@ -60,7 +62,10 @@ def test_a_wheel_carries_events_and_with_the_extra_runs_the_demo(install, source
     assert "PASSED" in relay.run("demo", timeout=200).stdout
 
 
-def test_a_git_url_carries_events_and_without_the_extra_says_so(install, source, new_database, topic):
+def test_a_git_url_carries_events_and_without_the_extra_says_so(
+    install, source, new_database, topic, monkeypatch
+):
+    monkeypatch.setenv("PATH", os.path.dirname(program("git")), prepend=os.pathsep)  # uv runs it too
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "--no-verify", "--message", "Snapshot"]):
         run("git", *identity, *step, cwd=source)

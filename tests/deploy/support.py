@@ -6,7 +6,6 @@ import subprocess
 from prometheus_client import REGISTRY
 
 from relay import metrics
-from relay.sandbox import conda_package
 from tests.support.runner import ROOT
 
 CHART = ROOT / "helm/outbox-relay"
@@ -21,10 +20,6 @@ def run(*command, expect=0, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr if expect else done.stdout
-
-
-def program(name):
-    return conda_package("kubernetes-helm=4", "docker-compose=5") / "bin" / name
 
 
 def emit(database, count=1, *, aggregate="ORD-1", topic=None):

@@ -13,7 +13,8 @@ import uv
 
 from relay.config import OutboxSettings
 from relay.sandbox import Kafka, Postgres
-from tests.deploy.support import program, run
+from tests.deploy.support import run
+from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 

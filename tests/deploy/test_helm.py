@@ -14,7 +14,8 @@ import pytest
 import yaml
 
 from relay.config import Settings
-from tests.deploy.support import ALERTS, CHART, DASHBOARD, emit, program, run, unpublished
+from tests.deploy.support import ALERTS, CHART, DASHBOARD, emit, run, unpublished
+from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 
@@ -169,7 +170,7 @@ def test_monitoring_objects_carry_the_source_files_narrowed_to_the_release(full,
     assert dashboard["data"] == {"outbox-relay.json": DASHBOARD.read_text()}
 
     (tmp_path / "rules.yaml").write_text(yaml.dump(rule["spec"]))
-    run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
     rules = {each["alert"]: each for each in rule["spec"]["groups"][0]["rules"]}
     assert list(rules) == re.findall(r"alert: (\w+)", ALERTS.read_text())
     job = full.one("PodMonitor")["spec"]["podMetricsEndpoints"][0]["relabelings"][0]["replacement"]

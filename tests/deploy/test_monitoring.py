@@ -13,6 +13,7 @@ from confluent_kafka.admin import NewPartitions
 from relay.saga import Saga, Step
 from relay.sandbox import free_port
 from tests.deploy.support import ALERTS, DASHBOARD, RUNBOOK, catalogue, emit, family_of, metrics_in, run
+from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
@@ -50,7 +51,7 @@ def test_every_alert_fires_and_stays_quiet_when_it_should():
     ]
     covered = {(check["alertname"], bool(check["exp_alerts"])) for check in checks}
     assert covered == {(name, fires) for name in RULES for fires in (True, False)}
-    run("promtool", "test", "rules", CASES)
+    run(program("promtool"), "test", "rules", CASES)
 
 
 def test_the_dashboard_has_its_rows_and_never_sums_a_gauge():
@@ -79,7 +80,7 @@ class Prometheus:
             f"--web.listen-address={self.address}",
             "--storage.tsdb.path=tsdb",
         ]
-        self.process = workspace.start("prometheus", ["prometheus", *options])
+        self.process = workspace.start("prometheus", [program("prometheus"), *options])
         self.process.wait_ready(lambda: "ready to receive web requests" in self.process.log.read_text())
 
     def get(self, path, **parameters):
@@ -205,4 +206,4 @@ def test_trouble_moves_every_metric_and_reaches_a_real_prometheus(relay, databas
     variables = [re.search(r"\((.*), ", each["query"])[1] for each in BOARD["templating"]["list"][1:]]
     for query in [*PANEL_QUERIES, *OVERLAYS.values(), *variables]:
         wait_until(lambda query=query: prometheus.query(query), interval=0.5, what=query)
-    run("promtool", "check", "metrics", input=daemon.get("/metrics")[1])
+    run(program("promtool"), "check", "metrics", input=daemon.get("/metrics")[1])

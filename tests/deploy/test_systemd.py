@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from tests.deploy.support import emit, run, unpublished
+from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 
@@ -61,8 +62,8 @@ def test_the_unit_verifies_cleanly_and_is_hardened(tmp_path):
     # `verify` insists that the program exists.
     unit = tmp_path / "relay@orders.service"
     unit.write_text(UNIT.read_text().replace("/opt/relay/bin", str(Path(sys.executable).parent)))
-    assert run("sh", "-c", 'systemd-analyze verify "$0" 2>&1', unit) == ""
-    report = run("systemd-analyze", "security", "--offline=true", unit)
+    assert run("sh", "-c", '"$0" verify "$1" 2>&1', program("systemd-analyze"), unit) == ""
+    report = run(program("systemd-analyze"), "security", "--offline=true", unit)
     assert float(re.search(r"Overall exposure level for \S+ (\d+\.\d)", report)[1]) <= 2.5
 
 

@@ -2,6 +2,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.programs import program
+
 
 class Identity(NamedTuple):
     certificate: Path
@@ -11,7 +13,8 @@ class Identity(NamedTuple):
 def issue(folder, name, authority=None):
     """A certificate for 127.0.0.1. Without an authority it is self-signed, and can be one."""
     made = Identity(folder / f"{name}.crt", folder / f"{name}.key")
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    command = [program("openssl"), "req", "-x509", "-nodes"]
+    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     command += ["-subj", f"/CN={name}", "-days", "2", "-out", made.certificate, "-keyout", made.key]
     if authority:
         command += ["-CA", authority.certificate, "-CAkey", authority.key]

@@ -1,21 +1,20 @@
 """A real PgBouncer in transaction mode, in front of one database."""
 
 import os
-import shutil
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from relay.sandbox import Workspace, free_port
 from relay.sandbox.process import LOOPBACK
+from tests.support.programs import program
 
 
 class PgBouncer:
     """`url` reaches `database` through it, as the owner. `settings` go into its [pgbouncer] section."""
 
     def __init__(self, database, settings=None):
-        self._program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-        assert self._program, "PgBouncer is not installed. On Debian or Ubuntu: apt-get install pgbouncer"
+        self._program = program("pgbouncer")
         self.port = free_port()
         self.url = database.url_through(self.port)
         # PgBouncer refuses to run as root.
