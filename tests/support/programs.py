@@ -8,17 +8,17 @@ import subprocess
 from relay.sandbox import conda_package
 from relay.sandbox.downloads import _cached
 
-# These are always fetched, because tests depend on the version.
-_DEPLOYMENT = ("kubernetes-helm=4", "docker-compose=5")
-_PINNED = {
-    "helm": _DEPLOYMENT,
-    "docker-compose": _DEPLOYMENT,
-    "prometheus": ("prometheus=2",),
-    "promtool": ("prometheus=2",),
-}
-# For these the machine's own will do. conda-forge has no PgBouncer and no systemd.
+# These are always fetched, because the tests depend on the version.
+_PINNED = {"helm": "kubernetes-helm=4", "docker-compose": "docker-compose=5"}
+# For the rest, the machine's own will do.
 _FROM_CONDA = {"git": "git", "openssl": "openssl=3"}
-_FROM_APT = {"pgbouncer": "pgbouncer", "systemd-analyze": "systemd"}
+# conda-forge has no PgBouncer, promtool or systemd. Some releases give promtool a package of its own.
+_FROM_APT = {
+    "pgbouncer": ("pgbouncer",),
+    "prometheus": ("prometheus", "promtool"),
+    "promtool": ("prometheus", "promtool"),
+    "systemd-analyze": ("systemd",),
+}
 
 # The machine's sources and list of installed packages, with every write and hook kept away from it.
 _APT_SETTINGS = """
@@ -35,27 +35,28 @@ Debug::NoLocking "true";
 def program(name):
     """The path to run `name` by."""
     if name in _PINNED:
-        return str(conda_package(*_PINNED[name]) / "bin" / name)
+        return str(conda_package(*_PINNED.values()) / "bin" / name)
     return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])) or fetch(name)
 
 
 def fetch(name):
     if name in _FROM_CONDA:
         return str(conda_package(_FROM_CONDA[name]) / "bin" / name)
-    package = _FROM_APT[name]
-    assert shutil.which("apt-get"), f"Install {package}: the tests can fetch it only on Debian and Ubuntu."
-    return str(_cached(("apt", package), package, lambda folder: _unpack(package, name, folder)) / name)
+    assert shutil.which("apt-get"), f"Install {name}: the tests can fetch it only on Debian and Ubuntu."
+    packages = _FROM_APT[name]
+    return str(_cached(("apt", *packages), packages[0], lambda folder: _unpack(packages, folder)) / name)
 
 
-def _unpack(package, name, folder):
-    """Unpacks the package and the dependencies that the machine lacks, and writes a script that runs `name`."""
+def _unpack(packages, folder):
+    """Unpacks them with the dependencies that the machine lacks, and writes a script for each program."""
     downloads, root = folder / "apt", folder / "root"
     for part in ("lists", "archives"):
         (downloads / part / "partial").mkdir(parents=True)
     (downloads / "apt.conf").write_text(_APT_SETTINGS.format(folder=downloads))
     apt = ["apt-get", "--config-file", downloads / "apt.conf", "--yes"]
     _run(*apt, "update")
-    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", package)
+    those_that_exist = f"?or({','.join(f'?exact-name({package})' for package in packages)})"
+    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", those_that_exist)
     for archive in (downloads / "archives").glob("*.deb"):
         if not archive.name.startswith("libc6_"):  # It works only with its own loader.
             _run("dpkg-deb", "--extract", archive, root)
@@ -67,9 +68,10 @@ def _unpack(package, name, folder):
         "SYSTEMD_UNIT_PATH": {target.parent for target in root.rglob("sysinit.target")},
     }
     assignments = [f"{key}={':'.join(map(str, sorted(paths)))}" for key, paths in variables.items() if paths]
-    command = shlex.join(["env", *assignments, str(next(root.rglob(f"*bin/{name}")))])
-    (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-    (folder / name).chmod(0o755)
+    for name in (name for name in _FROM_APT if _FROM_APT[name] == packages):
+        command = shlex.join(["env", *assignments, str(next(root.rglob(f"*bin/{name}")))])
+        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / name).chmod(0o755)
 
 
 def _run(*command):
