@@ -55,7 +55,12 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": str.lower,  # Every command inherits it, and so takes its choices in any case.
+    },
 )
 @click.version_option(package_name="outbox-relay")
 @click.option(

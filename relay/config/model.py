@@ -2,22 +2,51 @@
 
 import socket
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_origin
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from relay.config.values import Addresses, Duration, File, Names, Retention, Text, Texts, Timeout, Topics
+from relay.config.values import (
+    Addresses,
+    Duration,
+    File,
+    Names,
+    Retention,
+    Text,
+    Texts,
+    Timeout,
+    Topics,
+    keyword,
+)
 
 BatchSize = Annotated[int, Field(ge=1, le=100_000)]
 BatchBytes = Annotated[ByteSize, Field(ge=1024, le=256 * 1024 * 1024)]
 Workers = Annotated[int, Field(ge=1, le=32)]
-Source = Annotated[str, Field(pattern=r"^(header|payload)\..+")]
+Source = Annotated[str, Field(pattern=r"^(header|payload)\..+"), keyword(r"(header|payload)\.")]
+Listen = Annotated[str, Field(pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$"), keyword("off$")]
 
 DEFAULT_LISTEN = "127.0.0.1:9470"
 
 
 class Section(BaseModel):
+    """A table of the settings file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, value: object, info: ValidationInfo) -> object:
+        is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
+        return value.lower() if is_choice and isinstance(value, str) else value
 
 
 class DatabaseSettings(Section):
@@ -100,7 +129,7 @@ class UpsertSettings(Section):
     table: str
     key: Names = Field(min_length=1)
     version: str | None = None
-    columns: dict[str, str]
+    columns: dict[str, Annotated[str, keyword(r"\w+")]]
 
     @model_validator(mode="after")
     def _key_and_version_have_sources(self) -> Self:
@@ -158,7 +187,7 @@ class RetrySettings(Section):
 
 
 class HttpSettings(Section):
-    listen: Text = Field(default=DEFAULT_LISTEN, pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$")
+    listen: Listen = DEFAULT_LISTEN
 
 
 class DaemonSettings(Section):
@@ -168,11 +197,6 @@ class DaemonSettings(Section):
 class LogSettings(Section):
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["auto", "json", "text"] = "auto"
-
-    @field_validator("level", mode="before")
-    @classmethod
-    def _any_case(cls, level: object) -> object:
-        return level.lower() if isinstance(level, str) else level
 
 
 class Settings(Section):

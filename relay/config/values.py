@@ -45,6 +45,17 @@ def parse_retention(value: object) -> float:
     return parse_duration(value)
 
 
+def keyword(pattern: str) -> BeforeValidator:
+    """Accepts `pattern` in any letter case at the start of a text. The rest is the user's, and stays."""
+
+    def lower(value: object) -> object:
+        if not isinstance(text := _text(value), str):
+            return text
+        return re.sub(f"^{pattern}", lambda match: match[0].lower(), text, flags=re.IGNORECASE)
+
+    return BeforeValidator(lower)
+
+
 def _split(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 

@@ -21,20 +21,26 @@ def now_as(column: Column, settings: OutboxSettings) -> sql.Composable | None:
     return fragment("outbox_mapping", _NOW[column.type], zone=sql.Literal(settings.time_zone))
 
 
+def _means_null(value: str, column: Column) -> bool:
+    """In any letter case, except where "NULL" could be one of the column's values."""
+    return (value if column.category in "SE" or column.is_json else value.lower()) == "null"
+
+
 class Marker:
     """`pending` maps a column to the values of an unpublished row, among which None stands for NULL."""
 
     def __init__(self, table: Table, settings: OutboxSettings, published_at: Column | None) -> None:
-        self.pending: dict[Column, list[str | None]] = {
-            table.column(name, "outbox.pending"): [None if value == "null" else value for value in values]
-            for name, values in settings.pending.items()
-        }
+        self.pending: dict[Column, list[str | None]] = {}
+        for name, values in settings.pending.items():
+            column = table.column(name, "outbox.pending")
+            self.pending[column] = [None if _means_null(value, column) else value for value in values]
         self.published: dict[Column, sql.Composable] = {}
         if published_at:
             self._imply_from(published_at, settings)
         for name, value in settings.published.items():
             column = table.column(name, "outbox.published")
-            self.published[column] = (value == "now" and now_as(column, settings)) or sql.Literal(value)
+            now = now_as(column, settings) if value.lower() == "now" else None
+            self.published[column] = now or sql.Literal(value)
         if any(not values for values in self.pending.values()):
             raise ConfigError("outbox.pending: give each column at least one value.")
         if settings.after_publish == "mark":

@@ -8,7 +8,7 @@
 {{- $values := .root.Values -}}
 name: relay
 image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $values.image.pullPolicy }}
+imagePullPolicy: {{ $values.image.pullPolicy | lower | title | replace "Ifnotpresent" "IfNotPresent" }}
 args: {{ toJson .args }}
 env:
   - {name: RELAY_CONFIG, value: /etc/relay/relay.toml}

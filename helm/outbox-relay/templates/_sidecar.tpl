@@ -8,11 +8,11 @@ An item of initContainers. It has no readiness or start-up probe: either would l
 the application down.
 */}}
 {{- define "outbox-relay.sidecar" -}}
-{{- if ne .Values.publisher.mode "sidecar" -}}
+{{- if ne (lower .Values.publisher.mode) "sidecar" -}}
 {{- fail "Set publisher.mode to sidecar to include outbox-relay.sidecar." -}}
 {{- end -}}
 {{- $options := include "outbox-relay.options" (dict "root" . "own" .Values.publisher) | fromYaml -}}
-{{- $args := list .Values.publisher.command -}}
+{{- $args := list (lower .Values.publisher.command) -}}
 - restartPolicy: Always
   {{- include "outbox-relay.container" (dict "root" . "options" $options "args" $args "listens" true) | nindent 2 }}
 {{- end }}

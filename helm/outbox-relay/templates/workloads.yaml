@@ -1,6 +1,6 @@
 {{- $sinks := .Values.settings.sinks | default dict }}
 {{- $publisher := .Values.publisher }}
-{{- $together := eq $publisher.command "run" }}
+{{- $together := eq (lower $publisher.command) "run" }}
 
 {{- range $name, $_ := .Values.sinks }}
 {{- if not (hasKey $sinks $name) }}
@@ -10,15 +10,15 @@
 {{- end }}
 {{- end }}
 
-{{- if and (eq $publisher.mode "deployment") (or $together (dig "outbox" "enabled" true .Values.settings)) }}
-{{- include "outbox-relay.workload" (dict "root" . "role" "publisher" "args" (list $publisher.command) "own" $publisher "static" false) }}
+{{- if and (eq (lower $publisher.mode) "deployment") (or $together (dig "outbox" "enabled" true .Values.settings)) }}
+{{- include "outbox-relay.workload" (dict "root" . "role" "publisher" "args" (list (lower $publisher.command)) "own" $publisher "static" false) }}
 {{- end }}
 
 {{- range $name, $sink := $sinks }}
 {{- $static := $sink.static_membership | default false }}
 {{- if not $together }}
 {{- include "outbox-relay.workload" (dict "root" $ "role" (printf "sink-%s" $name) "args" (list "sink" $name) "own" (get $.Values.sinks $name) "static" $static "workers" ($sink.workers | default 1)) }}
-{{- else if and $static (eq $publisher.mode "deployment") }}
+{{- else if and $static (eq (lower $publisher.mode) "deployment") }}
 {{- fail (printf "Sink %s has static_membership, which needs a StatefulSet. Set publisher.command to publish." $name) }}
 {{- end }}
 {{- end }}
