@@ -11,6 +11,7 @@ from relay.config import OutboxSettings
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.database import Connection
 from relay.errors import ConfigError, describe
+from relay.outbox.column_types import check_payload, check_topic_part, check_types
 from relay.outbox.markers import Marker
 from relay.queries import Queries, commas, compose, fragment
 
@@ -79,6 +80,8 @@ class Mapping:
                     f"{table} has no column {ours}. Set outbox.columns.{ours} to {meaning}. It has: {names}. "
                     "`relay doctor` proposes a mapping."
                 )
+        check_types(table, settings, self.columns)
+        check_payload(table, self.columns["payload"], self.marker.is_pending("o"))
         self.order = self._order("o")
         self.lane = self._lane("o")
         self.pending = self.marker.is_pending("o")
@@ -214,10 +217,11 @@ class Mapping:
         if own and "topic" not in self.settings.model_fields_set and "aggregate_type" not in self.columns:
             return compose("coalesce({own}, '')", own=self._text(own))
         parts: list[sql.Composable] = [sql.Literal(piece) for piece in pieces]
-        parts[1::2] = [
-            self._text(self.columns.get(name) or self.table.column(name, f"outbox.topic = {template!r}"))
-            for name in pieces[1::2]
-        ]
+        setting = f"outbox.topic = {template!r}"
+        fields = [self.columns.get(name) or self.table.column(name, setting) for name in pieces[1::2]]
+        for field in fields:
+            check_topic_part(field, setting, as_it_is=not (own or self.settings.topic_map))
+        parts[1::2] = [self._text(field) for field in fields]
         topic: sql.Composable = compose("({parts})::text", parts=sql.SQL(" || ").join(parts))
         if self.settings.topic_map:
             cases = []

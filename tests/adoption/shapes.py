@@ -55,6 +55,13 @@ RECORDS = Shape(
               convert_to(jsonb_build_object('n', n)::text, 'UTF8')""",
     "SELECT count(*) FROM kafka_outbox WHERE state <> 'sent'",
 )
+WATERMILL = """CREATE TABLE watermill_outbox (
+    "offset" bigserial, uuid varchar(36) NOT NULL, created_at timestamp NOT NULL DEFAULT CURRENT_TIMESTAMP,
+    payload json, metadata json, transaction_id xid8 NOT NULL, PRIMARY KEY (transaction_id, "offset"))"""
+CAP = """CREATE SCHEMA cap;
+    CREATE TABLE cap.published (
+      "Id" bigint PRIMARY KEY, "Version" varchar(20) NOT NULL, "Name" varchar(200) NOT NULL, "Content" text,
+      "Retries" int NOT NULL, "Added" timestamp NOT NULL, "ExpiresAt" timestamp, "StatusName" varchar(50) NOT NULL)"""
 SHAPES = {"prisma": PRISMA, "debezium": DEBEZIUM, "processed": PROCESSED, "records": RECORDS}
 
 
