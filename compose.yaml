@@ -31,6 +31,7 @@ x-views: &views
   RELAY_KAFKA_BROKERS: kafka:19092
   RELAY_CONFIG: /examples/read_model/relay.toml
   RELAY_OUTBOX_ENABLED: "false"
+  RELAY_SINKS_ORDER_VIEW_GROUP_OFFSETS: ignore
 
 services:
   postgres:

@@ -25,7 +25,11 @@ kafka:
   secretProperties: {}
 
 # The settings file, in YAML. Each entry of `sinks` gets a Deployment, or with static_membership a
-# StatefulSet. With outbox.enabled false there is no publisher.
+# StatefulSet. With outbox.enabled false there is no publisher. For example:
+#   sinks:
+#     payments:
+#       topics: [outbox.event.payment]
+#       group_offsets: ignore   # the database's offsets always win over the consumer group's
 settings:
   daemon:
     grace: 20s

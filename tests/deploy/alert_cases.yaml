@@ -90,6 +90,92 @@ tests:
               summary: "gap: Kafka no longer has records that sink view has not read."
               runbook_url: docs/runbook.md#relayretentiongap
 
+  - name: "RelayForeignDeletes: at once, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_outbox_foreign_deletes{namespace="shop",job="bad",instance="a",outbox="outbox"}', values: 0 0 7x10}
+      - {series: 'relay_outbox_foreign_deletes{namespace="shop",job="bad",instance="b",outbox="outbox"}', values: 0 0 7x10}
+      - {series: 'relay_outbox_foreign_deletes{namespace="shop",job="fine",instance="a",outbox="outbox"}', values: 0x12}
+    alert_rule_test:
+      - {alertname: RelayForeignDeletes, eval_time: 1m, exp_alerts: []}
+      - alertname: RelayForeignDeletes
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, outbox: outbox}
+            exp_annotations:
+              summary: "bad: others delete rows from outbox, perhaps before they are sent."
+              runbook_url: docs/runbook.md#relayforeigndeletes
+
+  - name: "RelayHiddenRows: not for a moment, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_outbox_hidden_rows{namespace="shop",job="bad",instance="a",outbox="outbox"}', values: 0 0 7x10}
+      - {series: 'relay_outbox_hidden_rows{namespace="shop",job="bad",instance="b",outbox="outbox"}', values: 0 0 7x10}
+      - {series: 'relay_outbox_hidden_rows{namespace="shop",job="fine",instance="a",outbox="outbox"}', values: 0 0 3 3 0x8}
+    alert_rule_test:
+      - {alertname: RelayHiddenRows, eval_time: 3m, exp_alerts: []}
+      - alertname: RelayHiddenRows
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, outbox: outbox}
+            exp_annotations:
+              summary: "bad: row security hides about 7 row(s) of outbox from the relay."
+              runbook_url: docs/runbook.md#relayhiddenrows
+
+  - name: "RelayRecordsSkipped: at once, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_sink_skipped_records{namespace="shop",job="bad",instance="a",sink="view"}', values: 0 0 7x10}
+      - {series: 'relay_sink_skipped_records{namespace="shop",job="bad",instance="b",sink="view"}', values: 0 0 7x10}
+      - {series: 'relay_sink_skipped_records{namespace="shop",job="fine",instance="a",sink="view"}', values: 0x12}
+    alert_rule_test:
+      - {alertname: RelayRecordsSkipped, eval_time: 1m, exp_alerts: []}
+      - alertname: RelayRecordsSkipped
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, sink: view}
+            exp_annotations:
+              summary: "bad: the offsets of sink view were moved past 7 record(s)."
+              runbook_url: docs/runbook.md#relayrecordsskipped
+
+  - name: "RelayAggregatesWaiting: not for a moment, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_sink_waiting_aggregates{namespace="shop",job="bad",instance="a",sink="view"}', values: 0 0 7x10}
+      - {series: 'relay_sink_waiting_aggregates{namespace="shop",job="bad",instance="b",sink="view"}', values: 0 0 7x10}
+      - {series: 'relay_sink_waiting_aggregates{namespace="shop",job="fine",instance="a",sink="view"}', values: 0 0 3 3 0x8}
+    alert_rule_test:
+      - {alertname: RelayAggregatesWaiting, eval_time: 3m, exp_alerts: []}
+      - alertname: RelayAggregatesWaiting
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, sink: view}
+            exp_annotations:
+              summary: "bad: 7 aggregate(s) of sink view wait for something that the handler needs."
+              runbook_url: docs/runbook.md#relayaggregateswaiting
+
+  - name: "RelayIdCollision: also before a first scrape, but not an old one, nor after a missed scrape"
+    interval: 1m
+    input_series:
+      - {series: 'relay_sink_id_collisions_total{job="rose",instance="a",sink="view"}', values: 0x29 1x20}
+      - {series: 'relay_sink_id_collisions_total{job="new",instance="a",sink="view"}', values: _x30 1x20}
+      - {series: 'relay_sink_id_collisions_total{job="old",instance="a",sink="view"}', values: 0 1x50}
+      - {series: 'relay_sink_id_collisions_total{job="missed",instance="a",sink="view"}', values: 0 1x14 stale _x3 1x30}
+      - {series: 'relay_sink_id_collisions_total{job="never",instance="a",sink="view"}', values: 0x50}
+    alert_rule_test:
+      - {alertname: RelayIdCollision, eval_time: 25m, exp_alerts: []}
+      - alertname: RelayIdCollision
+        eval_time: 33m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: rose, sink: view}
+            exp_annotations:
+              summary: "rose: sink view got a known event id with other content."
+              runbook_url: docs/runbook.md#relayidcollision
+          - exp_labels: {severity: critical, job: new, sink: view}
+            exp_annotations:
+              summary: "new: sink view got a known event id with other content."
+              runbook_url: docs/runbook.md#relayidcollision
+
   - name: "RelayPinMismatch: not during a prompt repartition"
     interval: 1m
     input_series:

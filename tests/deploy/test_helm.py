@@ -192,6 +192,7 @@ def test_monitoring_objects_carry_the_source_files_narrowed_to_the_release(full,
         ("kafka.secretProperties.x=y", "needs kafka.existingSecret"),
         ("sinks.view.replicas=1", "sinks.view has no settings.sinks.view"),
         ("publisher.replica=1", "'replica'"),
+        ("publisher.mode=sidecars", "deployment|sidecar"),
         ("settings.database.url=postgresql://db/orders", "/settings/database/url"),
         ("settings.sinks.view.topics={t},sinks.view.autoscaling.enabled=true", "partitions"),
         (
@@ -288,3 +289,43 @@ def test_the_manuals_values_render_and_are_valid_settings(tmp_path):
     assert settings.kafka.properties["security.protocol"] == "SASL_SSL"
     assert release.one("StatefulSet")["spec"]["replicas"] == 3
     assert release.one("Deployment")["metadata"]["name"] == "orders-relay-publisher"
+
+
+@pytest.mark.parametrize("case", [str.upper, str.lower])
+def test_a_choice_is_taken_in_any_letter_case(case):
+    def rendered(spell):
+        choices = [
+            ("IfNotPresent", "deployment", "run"),
+            ("Always", "deployment", "publish"),
+            ("Never", "sidecar", "run"),
+        ]
+        for policy, mode, command in choices:
+            values = {
+                "image": {"pullPolicy": spell(policy)},
+                "publisher": {"mode": spell(mode), "command": spell(command)},
+                "settings": {"sinks": {"view": {"topics": ["orders"]}}},
+            }
+            release = Release(*LEAST, values=values)
+            assert release.pod("Job")["containers"][0]["imagePullPolicy"] == policy
+            yield release.objects
+
+    assert list(rendered(case)) == list(rendered(str))
+
+
+def test_a_sink_gets_no_setting_that_its_values_leave_out():
+    release = Release(*LEAST, values={"settings": {"sinks": {"view": {"topics": ["orders"]}}}})
+    [files] = [each["data"] for each in release.all("ConfigMap") if not is_hook(each)]
+    assert tomllib.loads(files["relay.toml"])["sinks"] == {"view": {"topics": ["orders"]}}
+
+
+def test_a_release_that_never_reported_is_named_in_its_alert(full, tmp_path):
+    (tmp_path / "rules.yaml").write_text(yaml.dump(full.one("PrometheusRule")["spec"]))
+    job = full.one("PodMonitor")["metadata"]["name"]
+    query = 'count by (namespace, job) (ALERTS{alertname="RelayAbsent",alertstate="firing"})'
+    samples = [{"labels": f'{{namespace="shop",job="{job}"}}', "value": 1}]
+    case = {
+        "interval": "1m",
+        "promql_expr_test": [{"expr": query, "eval_time": "6m", "exp_samples": samples}],
+    }
+    (tmp_path / "cases.yaml").write_text(yaml.dump({"rule_files": ["rules.yaml"], "tests": [case]}))
+    run(program("promtool"), "test", "rules", tmp_path / "cases.yaml")

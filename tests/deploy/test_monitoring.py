@@ -24,6 +24,14 @@ RULES = {rule["alert"]: rule for rule in GROUP["rules"]}
 BOARD = json.loads(DASHBOARD.read_text())
 PANEL_QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel.get("targets", [])]
 OVERLAYS = {each["name"]: each["expr"] for each in BOARD["annotations"]["list"]}
+# Each needs a table, a group or a handler of its own, and is moved by the test of what it reports.
+MOVED_ELSEWHERE = {
+    "relay_outbox_foreign_deletes",
+    "relay_outbox_hidden_rows",
+    "relay_sink_skipped_records",
+    "relay_sink_id_collisions_total",
+    "relay_sink_waiting_aggregates",
+}
 
 
 def test_the_metrics_page_lists_the_catalogue():
@@ -52,6 +60,13 @@ def test_every_alert_fires_and_stays_quiet_when_it_should():
     covered = {(check["alertname"], bool(check["exp_alerts"])) for check in checks}
     assert covered == {(name, fires) for name in RULES for fires in (True, False)}
     run(program("promtool"), "test", "rules", CASES)
+
+
+def test_every_alert_keeps_the_labels_that_route_it():
+    for name, rule in RULES.items():
+        groupings = re.findall(r"\b(?:by|on) \((.*?)\)", rule["expr"])
+        assert groupings and all(labels.startswith("namespace, job") for labels in groupings), name
+        assert not re.search(r"\b(absent|sum|max|min|avg|count|group|vector) ?\(", rule["expr"]), name
 
 
 def test_the_dashboard_has_its_rows_and_never_sums_a_gauge():
@@ -183,6 +198,7 @@ def test_trouble_moves_every_metric_and_reaches_a_real_prometheus(relay, databas
         unmoved = {
             name.removeprefix("relay_") + "_sum" * (kind == "histogram")
             for name, (kind, _) in catalogue().items()
+            if name not in MOVED_ELSEWHERE
         }
         wait_for_values(dict.fromkeys(unmoved, lambda value: value > 0))
         daemon.wait_for(lambda: daemon.metric("relay_sink_lag_records", sink=view) == 2)

@@ -10,7 +10,7 @@ settings:
     properties: {session.timeout.ms: 45000, socket.keepalive.enable: true}
   outbox: {batch_bytes: 4000000, drain_on_stop: 1500ms}
   sinks:
-    stored: {topics: [orders], workers: 2}
+    stored: {topics: [orders], workers: 2, group_offsets: ignore}
     Billing_v2: {topics: [orders], static_membership: true, sql: bill.sql}
 files:
   bill.sql: |

@@ -52,6 +52,48 @@ groups:
           summary: "{{ $labels.job }}: Kafka no longer has records that sink {{ $labels.sink }} has not read."
           runbook_url: docs/runbook.md#relayretentiongap
 
+      - alert: RelayForeignDeletes
+        expr: max by (namespace, job, outbox) (relay_outbox_foreign_deletes{job!=""}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: others delete rows from {{ $labels.outbox }}, perhaps before they are sent."
+          runbook_url: docs/runbook.md#relayforeigndeletes
+
+      - alert: RelayHiddenRows
+        expr: max by (namespace, job, outbox) (relay_outbox_hidden_rows{job!=""}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: row security hides about {{ $value }} row(s) of {{ $labels.outbox }} from the relay."
+          runbook_url: docs/runbook.md#relayhiddenrows
+
+      - alert: RelayRecordsSkipped
+        expr: max by (namespace, job, sink) (relay_sink_skipped_records{job!=""}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: the offsets of sink {{ $labels.sink }} were moved past {{ $value }} record(s)."
+          runbook_url: docs/runbook.md#relayrecordsskipped
+
+      - alert: RelayAggregatesWaiting
+        expr: max by (namespace, job, sink) (relay_sink_waiting_aggregates{job!=""}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: {{ $value }} aggregate(s) of sink {{ $labels.sink }} wait for something that the handler needs."
+          runbook_url: docs/runbook.md#relayaggregateswaiting
+
+      - alert: RelayIdCollision
+        # The second part catches a collision that came before the process's first scrape.
+        expr: |
+          max by (namespace, job, sink) (
+            increase(relay_sink_id_collisions_total{job!=""}[15m]) > 0
+            or (relay_sink_id_collisions_total{job!=""} > 0 unless last_over_time(relay_sink_id_collisions_total{job!=""}[1h] offset 15m))
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: sink {{ $labels.sink }} got a known event id with other content."
+          runbook_url: docs/runbook.md#relayidcollision
+
       - alert: RelayPinMismatch
         expr: max by (namespace, job, outbox) (relay_outbox_pin_mismatch_topics{job!=""}) > 0
         for: 15m
@@ -62,12 +104,13 @@ groups:
 
       - alert: RelayAbsent
         # Each publisher and sink exports relay_parked_events, so one that vanishes is missed by name.
+        # The last part takes its labels from the selector, and only while no function stands between the two.
         expr: |
           (
             group by (namespace, job, side, name) (last_over_time(relay_parked_events{job!=""}[1d]))
             unless group by (namespace, job, side, name) (relay_parked_events{job!=""})
           )
-          or absent(last_over_time(relay_build_info{job!=""}[1d]))
+          or absent_over_time(relay_build_info{job!=""}[1d])
         for: 5m
         labels: {severity: critical}
         annotations:
