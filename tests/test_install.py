@@ -15,6 +15,24 @@ from tests.support.runner import ROOT, Relay
 from tests.support.topics import unique_name
 from tests.support.writers import Writers
 
+# Imports every module, and renders the help of every command.
+LOAD_EVERYTHING = """
+import importlib, pkgutil, click, rattler, relay
+from relay.cli import main
+
+for module in pkgutil.walk_packages(relay.__path__, "relay."):
+    if module.name != "relay.__main__":
+        importlib.import_module(module.name)
+
+def show(command, *words):
+    assert main([*words, "--help"], standalone_mode=False) == 0
+    context = click.Context(command)
+    for name in command.list_commands(context) if isinstance(command, click.Group) else ():
+        show(command.get_command(context, name), *words, name)
+
+show(main)
+"""
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
@@ -33,10 +51,10 @@ def install(tmp_path, source, brokers, new_database, topics):
     relay = Relay(brokers, command=[tmp_path / "env/bin/relay"])
     relay.env = {"PYTHONPATH": None}
 
-    def install(requirement):
+    def install(*requirements, pinned=True):
         run(uv.find_uv_bin(), "venv", "--python", sys.executable, "env", cwd=tmp_path)
-        options = ["--python", "env", "--constraints", ROOT / "requirements-dev.txt"]
-        run(uv.find_uv_bin(), "pip", "install", *options, requirement, cwd=tmp_path)
+        pins = ["--constraints", ROOT / "requirements-dev.txt"] if pinned else []
+        run(uv.find_uv_bin(), "pip", "install", "--python", "env", *pins, *requirements, cwd=tmp_path)
         shutil.rmtree(source)
         return relay
 
@@ -73,3 +91,11 @@ def test_a_git_url_carries_events_and_without_the_extra_says_so(
     assert_carries_events(relay, new_database, topic)
     for command in ("demo", "sandbox"):
         assert "needs the [sandbox] extra" in relay.run(command, expect=1).stderr
+
+
+def test_the_lowest_versions_allowed_work(install, source, tmp_path, new_database, topic):
+    # Naming pyproject.toml makes its dependencies direct ones. Old releases have no wheel for a new Python.
+    lowest = ["--resolution", "lowest-direct", "--only-binary", ":all:", "--no-binary", "outbox-relay"]
+    relay = install(*lowest, "-r", source / "pyproject.toml", "--all-extras", source, pinned=False)
+    run(tmp_path / "env/bin/python", "-I", "-c", LOAD_EVERYTHING, cwd=tmp_path)
+    assert_carries_events(relay, new_database, topic)
