@@ -21,6 +21,10 @@ UNREADABLE_HEADERS = (
 # Lengths in characters, which have up to four bytes. Below these, no limit needs a closer look.
 _SHORT_ID = limits.ID_BYTES // 4
 _SMALL_RECORD = limits.HEADER_BYTES // 4
+# Every header that `Reader._complete` acts on when a record has an id. A record with none of them can skip it.
+_CLOUDEVENT_HEADERS = frozenset(
+    ["content-type", "ce_id", "ce_type", *(f"ce_{name}" for name in TRACE_HEADERS)]
+)
 _LOOKS_ESCAPED = re.compile(r"\\x([0-9a-f]{2})+")
 
 
@@ -60,6 +64,11 @@ def aggregate_digest(event: Event) -> bytes | None:
     )
 
 
+def lone_digest(event_id: str) -> bytes:
+    """The hold of an event that holds nothing back."""
+    return sha256(f"\0{event_id}".encode()).digest()
+
+
 class Reader:
     def __init__(self, settings: SinkSettings) -> None:
         self._settings = settings
@@ -69,7 +78,7 @@ class Reader:
         """An event without an aggregate, or of a sink that holds nothing back, stands alone."""
         if event.hold is None:
             shared = aggregate_digest(event) if self._settings.hold else None
-            event.hold = shared or sha256(f"\0{event.id}".encode()).digest()
+            event.hold = shared or lone_digest(event.id)
         return event.hold
 
     def read(
@@ -112,8 +121,11 @@ class Reader:
             size,
             UNREADABLE_HEADERS if raw_headers is None else None,
         )
-        if "content-type" in headers or not (
-            self._plain and 0 < len(event.id) <= _SHORT_ID and size <= _SMALL_RECORD
+        if not (
+            self._plain
+            and 0 < len(event.id) <= _SHORT_ID
+            and size <= _SMALL_RECORD
+            and _CLOUDEVENT_HEADERS.isdisjoint(headers)
         ):
             self._complete(event)
         return event

@@ -1,5 +1,10 @@
 """What a sink takes from a record: the filter, the formats, the ids and the order check."""
 
+from dataclasses import asdict
+from itertools import combinations, product
+
+from relay.config import SinkSettings
+from relay.inbox.records import Reader
 from tests.handlers.harness import record
 
 
@@ -64,3 +69,26 @@ def test_a_sequence_below_an_applied_one_is_a_regression(new_sink):
     assert regressions(("A", 3), ("A", 4), ("B", 2)) == [("A4", 6)]  # the first is only a repeat
     assert regressions(("C", None)) == []
     assert len(sink.taken()) == 8
+
+
+def test_a_cloudevent_with_an_id_header_needs_no_content_type(new_sink):
+    seen = []
+    sink = new_sink(event_types=["Paid"], function=lambda event, conn: seen.append(event))
+    sink.take(
+        record("e1", raw=b"", ce_type="Paid", ce_id="1", ce_traceparent="00-ab"),
+        record("e2", ce_type="Placed"),
+    )
+    assert [(e.id, e.type, e.raw, e.headers["traceparent"]) for e in seen] == [
+        ("e1", "Paid", b"null", "00-ab")
+    ]
+
+
+def test_the_short_way_through_the_reader_gives_what_the_long_way_does():
+    names = ["eventType", "ce_type", "ce_id", "ce_source", "ce_traceparent", "ce_tracestate", "content-type"]
+    reader, thorough = Reader(SinkSettings()), Reader(SinkSettings(aggregate_id="header.absent"))
+    for count, value in product(range(len(names) + 1), [b"{}", b"", None]):
+        for chosen in combinations(names, count):
+            parts = ("orders", 0, 0, 0, b"A", value, [(name, name.encode()) for name in ("id", *chosen)])
+            assert asdict(reader.read(*parts)) | {"_payload": 0} == asdict(thorough.read(*parts)) | {
+                "_payload": 0
+            }
