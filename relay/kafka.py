@@ -1,5 +1,8 @@
 """Client settings that keep the guarantees, and questions to the cluster that cannot hang."""
 
+import json
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -32,6 +35,8 @@ T = TypeVar("T")
 Partition = tuple[str, int]
 
 REQUEST_TIMEOUT = 3.0
+_COORDINATOR = Path(__file__).with_name("coordinator.py")
+_START_TIMEOUT = 5.0  # for an interpreter, on a busy machine
 _FARTHEST_EXPIRY = 1e11  # a larger number is in milliseconds
 
 # Why the relay sets each of these itself, and the values that a user may repeat.
@@ -145,13 +150,9 @@ class _Tokens:
         )
 
 
-def build_client(
-    kind: Callable[[dict[str, Any]], T],
-    settings: Settings,
-    required: Mapping[str, object],
-    defaults: Mapping[str, object] | None = None,
-) -> T:
-    """The user's properties win over `defaults`, and `required` wins over both."""
+def _client_properties(
+    settings: Settings, required: Mapping[str, object], defaults: Mapping[str, object] | None = None
+) -> dict[str, Any]:
     properties = {**_COMMON, **(defaults or {}), **user_properties(settings), **required}
     if name := settings.kafka.oauth_token:
         mechanism = properties.get("sasl.mechanism") or properties.get("sasl.mechanisms")
@@ -161,6 +162,17 @@ def build_client(
                 "in kafka.properties."
             )
         properties["oauth_cb"] = _Tokens(name, settings)
+    return properties
+
+
+def build_client(
+    kind: Callable[[dict[str, Any]], T],
+    settings: Settings,
+    required: Mapping[str, object],
+    defaults: Mapping[str, object] | None = None,
+) -> T:
+    """The user's properties win over `defaults`, and `required` wins over both."""
+    properties = _client_properties(settings, required, defaults)
     try:
         return kind(properties)
     except KafkaException as error:
@@ -218,6 +230,33 @@ class Cluster:
                     self._admin = None
             raise KafkaUnavailable("; ".join([f"Kafka: {reason}", *causes])) from None
 
+    def ask_coordinator(self, call: str, **arguments: object) -> Any:
+        """Runs a function of relay.coordinator in a child process. No request about a group may go through `ask`."""
+        _ = self.admin  # bad properties raise ConfigError here, where the child would only fail
+        properties = _client_properties(self._settings, {"allow.auto.create.topics": False})
+        tokens = properties.pop("oauth_cb", None)
+        request = {"call": call, "arguments": arguments, "timeout": self.timeout, "properties": properties}
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", _COORDINATOR],
+                input=json.dumps({**request, "token": tokens and tokens("")}).encode(),
+                capture_output=True,
+                timeout=self.timeout + _START_TIMEOUT,
+                start_new_session=True,  # Ctrl-C is for the command to handle
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise KafkaUnavailable("Kafka: no answer from a group's coordinator") from None
+        if child.returncode:
+            last_words = secrets.redact(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+            raise KafkaUnavailable(
+                f"Kafka: the client that asked a group's coordinator ended with {child.returncode}: {last_words}"
+            )
+        reply = json.loads(child.stdout)
+        if errors := reply.get("errors"):
+            raise KafkaUnavailable("Kafka: " + "; ".join(explain(KafkaError(*error)) for error in errors))
+        return reply["answer"]
+
     def answer(self, future: Future[T]) -> T:
         return future.result(self.timeout + 1)
 
@@ -273,10 +312,7 @@ class Cluster:
         return self.offsets(partitions, OffsetSpec.latest(), committed=committed)
 
     def group_offsets(self, group: str, partitions: Collection[Partition]) -> dict[Partition, TopicPartition]:
-        """Asks through a consumer that never joins.
-
-        The admin client aborts the process if it finds a group's coordinator after the request has timed out.
-        """
+        """Asks through a consumer that never joins, which is safe in this process: see relay.coordinator."""
         if not partitions:
             return {}
         required = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
@@ -293,3 +329,8 @@ class Cluster:
 
 def partitions_of(topics: Mapping[str, TopicInfo]) -> list[Partition]:
     return [(name, number) for name, info in topics.items() for number in range(info.partitions)]
+
+
+def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
+    """As the two parallel arrays that a query takes."""
+    return {"topics": [topic for topic, _ in partitions], "partitions": [number for _, number in partitions]}

@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from confluent_kafka import ConsumerGroupState, ConsumerGroupTopicPartitions, KafkaException
+from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
 from relay.kafka import Cluster, Partition
 
-_GROUPS_AT_ONCE = 25
-_SETTLED = (ConsumerGroupState.STABLE, ConsumerGroupState.EMPTY, ConsumerGroupState.DEAD)
+_GROUPS_AT_ONCE = 200
+_SETTLED = ("STABLE", "EMPTY", "DEAD")
 
 
 @dataclass(frozen=True)
@@ -48,29 +47,19 @@ def read_groups(
 ) -> Iterator[list[tuple[str, Reader]]]:
     """Yields, for one round of requests at a time, each topic in which a group has an offset or an assignment."""
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
-        answers = cluster.ask(partial(_request, cluster, groups[start : start + _GROUPS_AT_ONCE]))
-        yield [found for answer in answers for found in _readers(*answer, topics)]
+        some = groups[start : start + _GROUPS_AT_ONCE]
+        described, committed = cluster.ask_coordinator("describe_with_offsets", groups=some)
+        yield [
+            found for group in some for found in _readers(group, described[group], committed[group], topics)
+        ]
 
 
-def _request(cluster: Cluster, groups: list[str], admin: AdminClient) -> list[tuple[Any, Any]]:
-    timeout = cluster.timeout
-    described = admin.describe_consumer_groups(groups, request_timeout=timeout)
-    committed = {
-        group: admin.list_consumer_group_offsets(
-            [ConsumerGroupTopicPartitions(group)], request_timeout=timeout
-        )[group]
-        for group in groups
-    }
-    return [(cluster.answer(described[group]), cluster.answer(committed[group])) for group in groups]
-
-
-def _readers(described: Any, committed: Any, topics: Collection[str]) -> Iterator[tuple[str, Reader]]:
-    assignments = [p for m in described.members if m.assignment for p in m.assignment.topic_partitions]
+def _readers(
+    group: str, described: Mapping[str, Any], committed: list[tuple[str, int, int]], topics: Collection[str]
+) -> Iterator[tuple[str, Reader]]:
     for topic in topics:
-        assigned = frozenset(p.partition for p in assignments if p.topic == topic)
-        offsets = {
-            p.partition: p.offset for p in committed.topic_partitions if p.topic == topic and p.offset >= 0
-        }
+        assigned = frozenset(number for name, number in described["assigned"] if name == topic)
+        offsets = {number: offset for name, number, offset in committed if name == topic and offset >= 0}
         if assigned or offsets:
-            rebalancing = described.state not in _SETTLED
-            yield topic, Reader(committed.group_id, len(described.members), rebalancing, assigned, offsets)
+            rebalancing = described["state"] not in _SETTLED
+            yield topic, Reader(group, described["members"], rebalancing, assigned, offsets)

@@ -116,13 +116,4 @@ def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:
 
 
 def members_of(cluster: Cluster, group: str) -> int:
-    def request(admin: AdminClient) -> int:
-        future = admin.describe_consumer_groups([group], request_timeout=cluster.timeout)[group]
-        try:
-            return len(cluster.answer(future).members)
-        except KafkaException as error:
-            if error.args[0].code() != KafkaError.GROUP_ID_NOT_FOUND:
-                raise
-            return 0
-
-    return cluster.ask(request)
+    return int(cluster.ask_coordinator("describe", groups=[group])[group]["members"])
