@@ -1,3 +1,4 @@
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from relay.cli.output import (
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.database import connect
 from relay.errors import RelayError
+from relay.inbox.jumps import accept_arguments, back_arguments
 from relay.inbox.offsets import reset_command
 from relay.kafka import Cluster
 from relay.tools.offsets import Moves, Place, SinkOffsets, describe_moves
@@ -69,6 +71,11 @@ def show(name: str, topics: tuple[str, ...], as_json: bool) -> None:
         for place in places:
             if place.gap:
                 say(f"To accept the gap, stop the sink, then: {reset_command(name, place.key)}")
+            if place.skipped_from is not None:
+                back = shlex.join(back_arguments(name, place.key, place.skipped_from))
+                accept = shlex.join(accept_arguments(name, place.key))
+                say(f"To read the skipped records, stop the sink, then: relay {back}")
+                say(f"To do without them, stop the sink, then: relay {accept}")
     if problems or any(place.gap for place in places):
         exit_for_attention()
 
@@ -76,8 +83,12 @@ def show(name: str, topics: tuple[str, ...], as_json: bool) -> None:
 def _note(place: Place) -> str:
     if place.gap:
         return f"gap: {place.gap}"
+    if place.skipped:
+        return f"{place.skipped} skipped from {place.skipped_from}"
     if place.next is None:
         return "not started"
+    if place.ignored:
+        return "the group's offset is ignored"
     if place.next != place.stored:
         return f"will start at {place.next}"
     return f"ids pruned below {place.pruned_below}" if place.pruned_below else ""
@@ -102,6 +113,7 @@ def _parse_moment(_ctx: click.Context, _param: click.Parameter, text: str | None
     help="To the first record since this ISO 8601 time; UTC unless it has a zone.",
 )
 @click.option("--shift-by", type=int, metavar="N", help="By N offsets in each partition; negative goes back.")
+@click.option("--to-offset", type=click.IntRange(min=0), metavar="N", help="To this offset of one partition.")
 @_topic_option
 @click.option("--partition", "numbers", type=int, multiple=True, help="Only this partition; may be repeated.")
 @click.option("--reprocess", is_flag=True, help="Forget the events' ids too, so that they take effect again.")
@@ -114,6 +126,7 @@ def reset(
     to_latest: bool,
     to_datetime: datetime | None,
     shift_by: int | None,
+    to_offset: int | None,
     topics: tuple[str, ...],
     numbers: tuple[int, ...],
     reprocess: bool,
@@ -125,8 +138,10 @@ def reset(
 
     Events that are read again are dropped as repeats, unless --reprocess is given.
     """
-    if sum([to_earliest, to_latest, to_datetime is not None, shift_by is not None]) != 1:
-        raise click.UsageError("Give one of --to-earliest, --to-latest, --to-datetime and --shift-by.")
+    if to_earliest + to_latest + sum(given is not None for given in (to_datetime, shift_by, to_offset)) != 1:
+        raise click.UsageError(
+            "Give one of --to-earliest, --to-latest, --to-datetime and --shift-by, or --to-offset."
+        )
     with _opened(name, topics, patient=reprocess) as (store, places, problems):
         if problems:
             raise RelayError(f"{'; '.join(problems)}. Name the topics to reset with --topic.")
@@ -135,6 +150,10 @@ def reset(
             moves = store.at_time(places, to_datetime)
         elif shift_by is not None:
             moves = store.shifted(places, shift_by)
+        elif to_offset is not None:
+            if len(places) > 1:
+                raise click.UsageError("--to-offset needs one --topic and one --partition.")
+            moves = {place: min(max(to_offset, place.earliest), place.latest) for place in places}
         else:
             moves = {place: place.earliest if to_earliest else place.latest for place in places}
         if execute:
@@ -176,3 +195,6 @@ def _print(moves: Moves, reprocess: bool) -> None:
 
     rows = [(*place.key, place.next, offset, effect(place, offset)) for place, offset in moves.items()]
     say_table(["Topic", "Partition", "From", "To", "Effect"], rows)
+    for place, offset in moves.items():
+        if place.skipped_from is not None and offset > place.skipped_from:
+            say(f"Partition {place.partition} of {place.topic}: records skipped below {offset} are given up.")

@@ -10,7 +10,7 @@ from relay.errors import ConfigError
 from relay.inbox.handlers import Handler, PythonHandler, SqlHandler
 from relay.inbox.holds import count_holds
 from relay.inbox.member import Member, Reading
-from relay.inbox.offsets import Offsets, is_foreign
+from relay.inbox.offsets import Offsets, is_reset
 from relay.inbox.protocols import group_properties
 from relay.inbox.sink import Sink
 from relay.inbox.table import sink_queries
@@ -118,8 +118,9 @@ class _LagWatch:
 
 
 class _HoldWatch:
-    def __init__(self, settings: Settings, sink: str, workers: list[Sink]) -> None:
+    def __init__(self, settings: Settings, sink: str, workers: list[Sink], offsets: Offsets) -> None:
         self.name = f"sink-{sink}-holds"
+        self._offsets = offsets
         self._sink, self._workers = sink, workers
         self._link, self._queries = Link(settings.database), sink_queries(settings, sink)
 
@@ -127,6 +128,7 @@ class _HoldWatch:
         if not any(worker.member for worker in self._workers):
             return 0.2  # a worker says what is wrong with the database
         metrics.set_holds("sink", self._sink, *count_holds(self._link.conn, self._queries)[:3])
+        self._offsets.measure_jumps(self._link.conn)  # another member may have honoured one
         return _HOLDS_INTERVAL
 
     def recover(self) -> None:
@@ -158,7 +160,7 @@ class SinkService:
             *self._workers,
             _Gauges(sink, self._workers),
             _LagWatch(sink, self._workers, cluster),
-            _HoldWatch(settings, sink, self._workers),
+            _HoldWatch(settings, sink, self._workers, Offsets(settings, sink, cluster)),
         ]
 
     def leftovers(self) -> list[str] | None:
@@ -185,7 +187,10 @@ class SinkService:
                 return None
         # A reset by Kafka's tools is stored before it is committed as ours, so look at the offsets again.
         group = cluster.group_offsets(settings.group_of(sink), ends)
-        unheeded = any(is_foreign(group.get(p)) and group[p].offset != stored[p].offset for p in ends)
+        unheeded = any(
+            committed.offset != stored[p].offset and is_reset(settings, sink, committed)
+            for p, committed in group.items()
+        )
         holds = count_holds(self._link.conn, sink_queries(settings, sink))
         if unheeded or holds.due or stored != Offsets(settings, sink, cluster).stored(self._link.conn):
             return None

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka import KafkaError
+from confluent_kafka.admin import OffsetSpec
 from psycopg import sql
 from psycopg.types.json import Jsonb
 
@@ -14,12 +13,13 @@ from relay import audit
 from relay.config import Settings
 from relay.database import Connection, opening
 from relay.errors import RelayError
-from relay.inbox.offsets import MARK, Offsets, find_gap, is_foreign
+from relay.inbox.offsets import MARK, Offsets, find_gap, is_foreign, is_reset
 from relay.inbox.setup import open_inbox
 from relay.inbox.table import sink_queries
 from relay.kafka import Cluster, Partition, explain, partitions_of
 from relay.queries import Queries
 from relay.schema import schema_of
+from relay.tools.scan import members_of
 
 # Forgetting a long history is one statement.
 _RESET_TIMEOUT = 86400
@@ -44,6 +44,9 @@ class Place:
     latest: int
     pruned_below: int
     gap: str | None
+    skipped: int = 0  # records that a jump of the group's offset passed over
+    skipped_from: int | None = None
+    ignored: bool = False  # the group's offset is somebody else's, and does not count
 
     @property
     def key(self) -> Partition:
@@ -78,13 +81,18 @@ class SinkOffsets:
         earliest, latest = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
         highest = cluster.end_offsets(partitions, committed=False)
         group = cluster.group_offsets(self.group, partitions)
+        inherited, jumps = self._offsets.inherited(self._conn), self._offsets.jumps.read(self._conn)
         places = []
         for key in partitions:
             topic, position, committed = key[0], stored.get(key), group.get(key)
             if position and position.topic_id != topics[topic].id:
                 position = None
+            takes_over = key in inherited or (
+                (topic, 0) not in stored and self._offsets.takes_over(topic, group)
+            )
+            counts = takes_over or is_reset(self._settings, self._sink, committed)
             gap = None
-            if committed and is_foreign(committed):
+            if committed and is_foreign(committed) and counts:
                 upcoming: int | None = committed.offset
             elif position:
                 upcoming, gap = position.offset, position.gap
@@ -94,22 +102,14 @@ class SinkOffsets:
                 gap = gap or find_gap(upcoming, earliest[key], highest[key])
             offsets = position.offset if position else None, committed.offset if committed else None, upcoming
             pruned_below = position.pruned_below if position else 0
-            places.append(
-                Place(*key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap)
-            )
+            place = Place(*key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap)
+            if position and (jump := jumps.get(key)):
+                place = replace(place, skipped=jump.records, skipped_from=jump.first)
+            places.append(replace(place, ignored=is_foreign(committed) and place.committed != upcoming))
         return places, [info.error for info in topics.values() if info.error]
 
     def members(self) -> int:
-        def request(admin: AdminClient) -> int:
-            asked = admin.describe_consumer_groups([self.group], request_timeout=self._cluster.timeout)
-            try:
-                return len(self._cluster.answer(asked[self.group]).members)
-            except KafkaException as error:
-                if error.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-                    return 0
-                raise
-
-        return self._cluster.ask(request)
+        return members_of(self._cluster, self.group)
 
     def at_time(self, places: list[Place], moment: datetime) -> Moves:
         """Each partition's first record at or after the moment, or else its end."""
@@ -163,7 +163,7 @@ class SinkOffsets:
             fresh = {replace(p, pruned_below=pruned.get(p, 0)): offset for p, offset in moves.items()}
             self.check(fresh, reprocess=reprocess)
             for place, offset in moves.items():
-                self._offsets.store(conn, place.key, place.topic_id, offset)
+                self._offsets.reset(conn, place.key, place.topic_id, offset)
             if reprocess:
                 forgotten = conn.run(self._queries["forget_ids"], **self._range(moves)).rowcount
                 conn.run(self._queries["forget_sequences"])
@@ -175,20 +175,13 @@ class SinkOffsets:
 
     def _commit_to_group(self, moves: Moves) -> None:
         """Kafka refuses this while the group has a member. It is marked, so it counts only if we commit too."""
-
-        def request(admin: AdminClient) -> Any:
-            offsets = [TopicPartition(*place.key, offset, MARK) for place, offset in moves.items()]
-            wanted = [ConsumerGroupTopicPartitions(self.group, offsets)]
-            asked = admin.alter_consumer_group_offsets(wanted, request_timeout=self._cluster.timeout)
-            return self._cluster.answer(asked[self.group])
-
-        for partition in self._cluster.ask(request).topic_partitions:
-            if partition.error and partition.error.code() in _GROUP_IS_ACTIVE:
+        offsets = [(*place.key, offset, MARK) for place, offset in moves.items()]
+        for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
+            if code in _GROUP_IS_ACTIVE:
                 raise self._running("a member")
-            if partition.error:
-                raise RelayError(
-                    f"Kafka refused the offsets of group {self.group}: {explain(partition.error)}"
-                )
+            raise RelayError(
+                f"Kafka refused the offsets of group {self.group}: {explain(KafkaError(code, text))}"
+            )
 
     def _running(self, members: str) -> RelayError:
         return RelayError(
@@ -213,6 +206,7 @@ def describe_moves(moves: Moves) -> list[dict[str, object]]:
             "from": place.next,
             "to": offset,
             "gap": place.gap,
+            **({"skipped": place.skipped, "skipped_from": place.skipped_from} if place.skipped else {}),
         }
         for place, offset in moves.items()
     ]
