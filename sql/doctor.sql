@@ -39,7 +39,7 @@ WHERE relkind IN ('r', 'p') AND NOT relispartition AND relname ILIKE '%%outbox%%
 ORDER BY length(relname), 1;
 
 -- name: table_traits
-SELECT relpersistence = 'u', row_security_active(oid),
+SELECT relpersistence = 'u',
        ARRAY(SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class i ON i.oid = indexrelid
              WHERE indrelid = c.oid AND i.relname ~ '^relay_lanes_[0-9a-f]+$' AND i.relname <> %(index)s)
 FROM pg_class c WHERE oid = %(oid)s;
@@ -51,6 +51,27 @@ FROM pg_sequence WHERE seqrelid = %(oid)s;
 -- name: default_of
 SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
 WHERE adrelid = %(oid)s AND attname = %(column)s;
+
+-- name: is_numbered
+-- Whether the column is an identity, calls nextval, or is generated from a column that does either.
+WITH numbered AS (
+    SELECT attnum FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE attrelid = %(oid)s AND (attidentity <> '' OR pg_get_expr(adbin, adrelid) ~ '\mnextval\(')
+)
+SELECT a.attnum IN (TABLE numbered) OR EXISTS (
+    SELECT FROM pg_attrdef d JOIN pg_depend p
+      ON (p.classid, p.objid, p.objsubid) IN (('pg_attrdef'::regclass, d.oid, 0), ('pg_class'::regclass, d.adrelid, d.adnum))
+    WHERE (d.adrelid, d.adnum) = (a.attrelid, a.attnum) AND p.refclassid = 'pg_class'::regclass
+      AND p.refobjid = a.attrelid AND p.refobjsubid IN (TABLE numbered))
+FROM pg_attribute a WHERE a.attrelid = %(oid)s AND a.attname = %(column)s;
+
+-- name: add_event_id
+-- The default comes second, because a new column with a volatile one rewrites the table.
+BEGIN;
+SET LOCAL lock_timeout = '2s';
+ALTER TABLE {table} ADD COLUMN {column} uuid;
+ALTER TABLE {table} ALTER COLUMN {column} SET DEFAULT gen_random_uuid();
+COMMIT;
 
 -- name: labels
 SELECT enumlabel::text FROM pg_enum JOIN pg_attribute ON atttypid = enumtypid

@@ -18,6 +18,7 @@ from relay.loop import Service
 from relay.outbox.service import OutboxService
 from relay.saga.service import SagaService
 from relay.tools.retention import retention_services
+from relay.tools.watch import WatchService
 
 log = structlog.get_logger()
 
@@ -87,6 +88,8 @@ def _serve(
             )
         if not services:
             raise ConfigError("Nothing to run: outbox.enabled is false, and there is no [sinks.NAME].")
+        if publishes:
+            services.append(WatchService(settings, drain=drain))
         services += retention_services(settings, cluster, publishes=publishes, sinks=sinks)
         code = Supervisor(settings, cluster, services).run(drain=drain, timeout=timeout)
     except RelayError as error:

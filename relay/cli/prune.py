@@ -14,7 +14,7 @@ from relay.cli.output import exit_for_attention, json_option, progress, say, say
 from relay.config.values import parse_retention
 from relay.errors import RelayError, Unavailable, describe
 from relay.kafka import Cluster
-from relay.tools.pruning import KEYS, Behind, Keys, Pruner, SinkPruner, Swept, outbox_pruner
+from relay.tools.pruning import KEYS, Behind, Keys, Pruner, SinkPruner, Swept, outbox_pruner, saga_pruner
 from relay.tools.site import Site
 
 # A running sink passes the ends that were read for it within a batch or two.
@@ -32,26 +32,27 @@ class _Outcome:
 @click.command()
 @click.option("--outbox", is_flag=True, help="Only the outbox's published rows.")
 @click.option("--sink", "sinks", multiple=True, metavar="NAME", help="Only this sink's dedup records.")
+@click.option("--sagas", is_flag=True, help="Only finished sagas.")
 @click.option(
     "--older-than",
     type=parse_retention,
     metavar="DURATION",
-    help="Instead of the retention in the settings, such as 7d. Needs --outbox or --sink.",
+    help="Instead of the retention in the settings, such as 7d. Needs --outbox, --sink or --sagas.",
 )
 @click.option("--dry-run", is_flag=True, help="Only count.")
 @json_option
 def prune(
-    outbox: bool, sinks: tuple[str, ...], older_than: float | None, dry_run: bool, as_json: bool
+    outbox: bool, sinks: tuple[str, ...], sagas: bool, older_than: float | None, dry_run: bool, as_json: bool
 ) -> None:
-    """Delete published rows, dedup records and idempotency keys that are past their retention.
+    """Delete published rows, dedup records, finished sagas and idempotency keys past their retention.
 
     Unpublished, parked and unprocessed rows always stay, and so do the records of a sink that is behind.
     """
-    chosen = outbox or bool(sinks)
+    chosen = outbox or sagas or bool(sinks)
     if older_than is not None and not chosen:
-        raise click.UsageError("Say what --older-than is for: --outbox, or --sink NAME.")
+        raise click.UsageError("Say what --older-than is for: --outbox, --sagas, or --sink NAME.")
     with closing(Site(load_settings())) as site:
-        pruners = _pruners(site, outbox, sinks, older_than)
+        pruners = _pruners(site, outbox, sinks, sagas, older_than)
         outcomes = [_prune(pruner, dry_run) for pruner in pruners]
         if not chosen and (keys := Keys(site)).allowed():
             outcomes.append(_Outcome(keys.name, None, keys.count() if dry_run else _expire(keys)))
@@ -72,9 +73,11 @@ def prune(
         exit_for_attention()
 
 
-def _pruners(site: Site, outbox: bool, sinks: tuple[str, ...], older_than: float | None) -> list[Pruner]:
+def _pruners(
+    site: Site, outbox: bool, sinks: tuple[str, ...], sagas: bool, older_than: float | None
+) -> list[Pruner]:
     settings, known, cluster = site.settings, site.sinks(), Cluster(site.settings)
-    everything = not (outbox or sinks)
+    everything = not (outbox or sinks or sagas)
 
     def retention(own: float | None, setting: str) -> float:
         kept = own if older_than is None else older_than
@@ -93,6 +96,8 @@ def _pruners(site: Site, outbox: bool, sinks: tuple[str, ...], older_than: float
         pruners.append(
             SinkPruner(site, name, retention(known[name].settings.retention, f"sinks.{name}"), cluster)
         )
+    if sagas or (everything and settings.sagas.retention):
+        pruners.append(saga_pruner(site, retention(settings.sagas.retention, "sagas")))
     return pruners
 
 

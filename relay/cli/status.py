@@ -15,7 +15,9 @@ from relay.cli.common import DurationType
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
 from relay.cli.sites import main_site
 from relay.daemon.logs import printable
+from relay.errors import RelayError
 from relay.kafka import Cluster
+from relay.tools.deletes import Deletes
 from relay.tools.findings import Finding, findings
 from relay.tools.status import Status, read_status
 
@@ -34,11 +36,18 @@ _SHOWN = 20
     show_default=True,
     help="An event that has waited longer needs attention.",
 )
+@click.option(
+    "--clear-deletes", is_flag=True, help="First clear the warning about rows deleted before they were sent."
+)
 @json_option
-def status(watch: bool, interval: float, max_age: float, as_json: bool) -> None:
+def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as_json: bool) -> None:
     """Show what is behind, why, and the command that helps. Exits 3 if something needs attention."""
     with closing(main_site()) as site:
         cluster = Cluster(site.settings)
+        if clear_deletes:
+            if site.outbox is None:
+                raise RelayError(f"These settings describe no outbox in {site.name}. Use its publisher's.")
+            Deletes(site.conn, site.outbox, site.settings).clear()
 
         def look() -> Reading:
             now = read_status(site, cluster, max_age)

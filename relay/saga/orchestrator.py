@@ -68,7 +68,8 @@ class Orchestrator(PythonHandler):
             if not found:
                 raise BadEvent(
                     f"this database has no saga {reply.saga} with the id {reply.saga_id}. "
-                    "Each database needs a reply topic of its own"
+                    "If it finished and was pruned, discard this reply. Otherwise give each database a reply "
+                    "topic of its own"
                 )
             [read] = found
             heard = machine.on_reply(read.saga, read.state, reply, read.read_at, random.random())

@@ -23,6 +23,7 @@ from relay.errors import RelayError
 from relay.outbox.setup import map_outbox
 from relay.queries import Queries, fragment
 from relay.schema import require_migrated
+from relay.tools.deletes import count_own
 
 BATCH = 2000
 
@@ -97,7 +98,10 @@ class Baseline:
                         detail |= {**self._bounds, "slot": self._slot}
                         audit.record(conn, database, "baseline", self._name, reason, detail)
                     query = self._queries[planned.action]
-                    done += conn.run(query, relations=relations, ctids=ctids, writers=writers).rowcount
+                    rows = conn.run(query, relations=relations, ctids=ctids, writers=writers).rowcount
+                    if planned.action == "delete":
+                        count_own(conn, self._settings, self._name, rows)
+                done += rows
                 advance(len(ctids))
         return Summary(**{**asdict(planned), "rows": done, "left": planned.left + planned.rows - done})
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from relay.tools import deletes
 from relay.tools.site import Site
 from relay.tools.status import SinkStatus, Status, Stop
 
@@ -29,6 +30,11 @@ def findings(site: Site, status: Status, max_age: float) -> Iterator[Finding]:
         else:
             why += "no publisher runs, or it is behind"
         yield Finding("backlog", f"outbox {outbox.name}", why, site.command("publish"))
+    if outbox and outbox.foreign_deletes:
+        why = deletes.explain(outbox.foreign_deletes)
+        yield Finding("foreign_deletes", f"outbox {outbox.name}", why, site.command(*deletes.CLEAR))
+    if outbox and (restriction := outbox.row_security):
+        yield Finding("hidden_rows", f"outbox {outbox.name}", restriction.problem, restriction.fix)
     for stop in status.stops:
         if stop.state != "locked" or stop.age > max_age:
             yield _of_stop(site, stop)

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from psycopg import sql
 
-from relay.catalog import Table
+from relay.catalog import Table, require_table
 from relay.database import opening
 from relay.errors import ConfigError
 from relay.inbox.offsets import is_foreign
 from relay.kafka import Cluster, Partition, partitions_of
 from relay.outbox.table import Outbox
 from relay.queries import Queries, compose, fragment
+from relay.tools.deletes import count_own
 from relay.tools.history import is_published, published_at
 from relay.tools.site import Site, Stored
 
@@ -84,6 +85,19 @@ class Pruner:
         return self._site.conn.run(self._queries["delete"], **where).rowcount
 
 
+class _OutboxPruner(Pruner):
+    """Counts what it deletes, so that it is not taken for a loss."""
+
+    def __init__(self, site: Site, outbox: Outbox, retention: float, age: sql.Composable) -> None:
+        mapping, self._outbox = outbox.mapping, outbox.name
+        super().__init__(site, f"outbox {outbox.name}", mapping.table, retention, is_published(mapping), age)
+
+    def _delete(self, where: dict[str, object]) -> int:
+        rows = super()._delete(where)
+        count_own(self._site.conn, self._site.settings, self._outbox, rows)
+        return rows
+
+
 def outbox_pruner(site: Site, outbox: Outbox, retention: float) -> Pruner:
     mapping = outbox.mapping
     marked = published_at(mapping)
@@ -93,7 +107,16 @@ def outbox_pruner(site: Site, outbox: Outbox, retention: float) -> Pruner:
             "remove the retention."
         )
     age = compose("coalesce({marked}, {created})", marked=marked or sql.NULL, created=mapping.created_at)
-    return Pruner(site, f"outbox {outbox.name}", mapping.table, retention, is_published(mapping), age)
+    return _OutboxPruner(site, outbox, retention, age)
+
+
+def saga_pruner(site: Site, retention: float) -> Pruner:
+    """Completed and compensated sagas. Their timelines follow by the foreign key, which takes no right."""
+    name = sql.Identifier(site.settings.database.schema_name, "saga_instance").as_string()
+    table = require_table(site.conn, name, "sagas.retention", "Run `relay migrate`.")
+    return Pruner(
+        site, "sagas", table, retention, compose("o.finished_at IS NOT NULL"), compose("o.finished_at")
+    )
 
 
 class _Ends(NamedTuple):

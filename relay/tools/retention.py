@@ -17,7 +17,7 @@ from relay.config import Settings
 from relay.kafka import Cluster
 from relay.loop import Loop, Service
 from relay.outbox.table import Outbox
-from relay.tools.pruning import KEYS, Behind, Extent, Keys, Pruner, SinkPruner, outbox_pruner
+from relay.tools.pruning import KEYS, Behind, Extent, Keys, Pruner, SinkPruner, outbox_pruner, saga_pruner
 from relay.tools.site import Site
 
 log = structlog.get_logger()
@@ -146,6 +146,10 @@ def retention_services(
         if sink in settings.sinks and (kept := settings.sinks[sink].retention):
             build = partial(SinkPruner, sink=sink, retention=kept, cluster=cluster)
             loops.append(_TableLoop(f"retention-sink-{sink}", settings, build))
+    if (kept := settings.sagas.retention) and any(
+        settings.sinks[s].sagas for s in sinks if s in settings.sinks
+    ):
+        loops.append(_TableLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
     return [RetentionService(loops)]
 
 

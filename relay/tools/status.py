@@ -10,6 +10,8 @@ from relay.inbox.table import sink_queries
 from relay.kafka import Cluster, TopicInfo, partitions_of
 from relay.outbox.service import measure
 from relay.queries import Queries
+from relay.tools.deletes import Deletes
+from relay.tools.row_security import Restriction, find_restriction
 from relay.tools.scan import members_of, scan
 from relay.tools.site import KnownSink, Site, Unreached, configured_sinks, reaching
 
@@ -22,6 +24,8 @@ class OutboxStatus:
     oldest_ready_age: float | None
     parked: int
     held: int
+    foreign_deletes: int
+    row_security: Restriction | None
 
 
 @dataclass
@@ -156,12 +160,14 @@ def _read_holds(site: Site, status: Status, max_age: float) -> None:
 def _read_outbox(site: Site) -> OutboxStatus | None:
     if (outbox := site.outbox) is None:
         return None
+    lost = Deletes(site.conn, outbox, site.settings).count()
+    restriction = find_restriction(site.conn, site.settings, outbox.mapping.table)
     backlog = measure(site.conn, outbox)
     with site.conn.atomic(outbox.begin):
         [(any_ready, ready_age)] = site.conn.run(Queries("status", **outbox.fragments)["oldest_ready"])
     timed = "created_at" in outbox.mapping.columns
     ages = (backlog.oldest_age if timed else None, ready_age if timed and any_ready else None)
-    return OutboxStatus(outbox.name, backlog.events, *ages, backlog.parked, backlog.held)
+    return OutboxStatus(outbox.name, backlog.events, *ages, backlog.parked, backlog.held, lost, restriction)
 
 
 def _read_lag(

@@ -340,3 +340,26 @@ def test_sinks_handlers_and_time_budget(database, brokers, topic):
     assert "may take 615 s" in slow.problem
     database.execute(keyless.fix.text)
     assert findings(database, brokers, f"{sink}{slow.fix.text}\n{cut_short.fix.text}") == []
+
+
+@pytest.mark.parametrize(
+    ("column", "name"),
+    [
+        ("unused text", "id"),
+        ("n serial", "n"),
+        ("n bigint GENERATED ALWAYS AS IDENTITY", "n"),
+        ("n text DEFAULT 'order-' || nextval('outbox_id_seq')", "n"),
+        ("n text GENERATED ALWAYS AS (id::text) STORED", "n"),
+    ],
+)
+def test_event_ids_from_a_sequence_get_a_column_of_random_ones(empty_database, brokers, column, name):
+    empty_database.execute(f"{COMMON_OUTBOX}; ALTER TABLE outbox ADD {column}")
+    toml = f'outbox.columns.event_id = "{name}"'
+    migrate(empty_database, toml)
+
+    [finding] = findings(empty_database, brokers, toml)
+    assert 'sinks.NAME.on_id_collision = "park"' in finding.problem
+    empty_database.execute(finding.fix.text)
+    [finding] = findings(empty_database, brokers, toml)
+    migrate(empty_database, finding.fix.text)
+    assert findings(empty_database, brokers, finding.fix.text) == []

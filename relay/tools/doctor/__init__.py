@@ -32,7 +32,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
                 rights.check(report, conn, settings, mapping, role)
                 usable = database.check_schema(report, conn, settings) and not report.has_error("rights")
                 if mapping:
-                    outgoing = outbox.check(report, conn, settings, mapping, usable=usable)
+                    outgoing = outbox.check(report, conn, settings, mapping, role, usable=usable)
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
     except ConfigError as error:

@@ -1,6 +1,7 @@
 """The outbox table: its mapping, its index and the sequence behind its order."""
 
 import re
+import shlex
 
 import psycopg
 from psycopg import sql
@@ -12,13 +13,16 @@ from relay.errors import ConfigError, describe
 from relay.outbox.mapping import LANES, ORDER_COLUMN, Mapping
 from relay.outbox.setup import describes_own_table, map_outbox, outbox_steps
 from relay.outbox.table import Outbox
-from relay.queries import Queries
+from relay.queries import Queries, fragment
 from relay.schema import index_name, schema_of
+from relay.tools import deletes
 from relay.tools.doctor.proposal import propose
 from relay.tools.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.tools.doctor.topics import Outgoing, Pin
+from relay.tools.row_security import find_restriction
 
 _DOCTOR = Queries("doctor")
+_EVENT_ID_COLUMN = "relay_event_id"
 _LARGEST = {"smallint": 2**15 - 1, "integer": 2**31 - 1, "bigint": 2**63 - 1}
 
 
@@ -63,7 +67,7 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
 
 
 def check(
-    report: Report, conn: Connection, settings: Settings, mapping: Mapping, *, usable: bool
+    report: Report, conn: Connection, settings: Settings, mapping: Mapping, role: str | None, *, usable: bool
 ) -> Outgoing:
     """`usable` says that the relay's schema is up to date, and that no right is missing."""
     report.ran("index", "sequence")
@@ -73,7 +77,7 @@ def check(
     if not indexed:
         state = "has no index for these settings" if indexed is None else f"has an unfinished index, {index}"
         report.add("error", "index", f"{table} {state}.", MIGRATE)
-    [(unlogged, filtered, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index)
+    [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index)
     for other in others if indexed else ():
         problem = (
             f"{other} was built for other settings, and slows every insert. Once no publisher has those:"
@@ -83,15 +87,41 @@ def check(
     if unlogged:
         problem = f"{table} is unlogged, so a crash empties it. The fix locks it while it is rewritten."
         report.add("warning", "table", problem, Fix("sql", f"ALTER TABLE {table} SET LOGGED;"))
-    if filtered:
-        problem = f"Row security is on for {table}. A row that its policies hide is never published."
-        [(_, role, _, _)] = conn.run(_DOCTOR["server"])
-        policy = f"CREATE POLICY relay ON {table} TO {sql.Identifier(role).as_string()} USING (true);"
-        report.add("note", "table", problem, Fix("sql", policy))
+    if restriction := find_restriction(conn, settings, table, role):
+        report.add(
+            "warning", "table", f"On {mapping.name}, {restriction.problem}.", Fix("sql", restriction.fix)
+        )
+    _check_event_ids(report, conn, mapping)
     _check_sequence(report, conn, mapping)
     if usable and indexed:
         _check_publishing(report, conn, settings, mapping)
     return _outgoing(conn, settings, mapping, indexed=bool(indexed), has_pins=usable)
+
+
+def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None:
+    column, table = mapping.columns["event_id"], mapping.table
+    is_order = column == mapping.columns["id"]
+    if not (is_order or conn.value(_DOCTOR["is_numbered"], oid=table.oid, column=column.name)):
+        return
+    problem = (
+        f"The event ids in {column.name!r} come from a sequence. After a restore from a backup, or beside another "
+        "service that counts from 1, new events get ids that a sink has seen, and it drops them as repeats. "
+        'Until that is fixed, set sinks.NAME.on_id_collision = "park" in each sink that reads them. '
+    )
+    added = table.columns.get(_EVENT_ID_COLUMN)
+    if added and added != column:
+        problem += "To fix it, change this setting while no event is pending, and migrate."
+        fix = setting(("outbox", "columns"), {"event_id": _EVENT_ID_COLUMN})
+    else:
+        problem += (
+            "To fix it, add a column of random ids, which does not rewrite the table. Once the rows from before "
+            f'are published, stop the publishers, set outbox.columns.event_id = "{_EVENT_ID_COLUMN}", and migrate.'
+        )
+        adding = fragment(
+            "doctor", "add_event_id", table=table.identifier, column=sql.Identifier(_EVENT_ID_COLUMN)
+        )
+        fix = Fix("sql", adding.as_string() + ";")
+    report.add("warning", "sequence", problem, fix)
 
 
 def _check_sequence(report: Report, conn: Connection, mapping: Mapping) -> None:
@@ -145,7 +175,11 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
         report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
         return
     try:
-        Outbox.open(conn, settings).check_writable(conn)
+        outbox = Outbox.open(conn, settings)
+        if lost := deletes.Deletes(conn, outbox, settings).count():
+            clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
+            report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
+        outbox.check_writable(conn)
     except ConfigError as error:
         problem, _, statements = str(error).partition("\n\n")
         problem = problem.partition(" `relay doctor`")[0]

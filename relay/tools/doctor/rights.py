@@ -102,6 +102,8 @@ def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
             yield from _on(settings.database.schema_name, {"sink_sequences": "SELECT INSERT UPDATE"})
         if sink.sagas:
             yield from _on(settings.database.schema_name, _ORCHESTRATOR)
+            if settings.sagas.retention:
+                yield Right(settings.database.schema_name, "saga_instance", "DELETE")
         # A name that is not one is reported by the sink's own check.
         with suppress(ConfigError):
             if inbox := find_table(conn, settings.inbox.table, "inbox.table"):
