@@ -16,11 +16,24 @@ SELECT {columns} FROM {schema}.saga_instance
 WHERE saga_id = %(saga_id)s AND saga = coalesce(%(saga)s, saga) ORDER BY saga;
 
 -- name: any_due
-SELECT min(due_at) <= now() FROM {schema}.saga_instance;
+SELECT true FROM {schema}.saga_instance WHERE due_at <= now() AND (timer_error IS NOT NULL) = %(postponed)s
+ORDER BY due_at LIMIT 1;
 
 -- name: claim_due
-SELECT {columns} FROM {schema}.saga_instance WHERE due_at <= now() ORDER BY due_at LIMIT 1
+SELECT {columns} FROM {schema}.saga_instance
+WHERE due_at <= coalesce(%(by)s, now()) AND (timer_error IS NOT NULL) = %(postponed)s
+ORDER BY due_at LIMIT 1
 FOR NO KEY UPDATE SKIP LOCKED;
+
+-- name: hurry
+SELECT set_config('statement_timeout', %(milliseconds)s::text, true);
+
+-- name: postpone
+-- Not a transition, so the version stays. The saga is still due, behind those that failed before it.
+UPDATE {schema}.saga_instance SET timer_error = %(error)s, due_at = clock_timestamp()
+WHERE (saga_id, saga) = (
+    SELECT saga_id, saga FROM {schema}.saga_instance
+    WHERE saga_id = %(saga_id)s AND saga = %(saga)s AND version = %(version)s FOR NO KEY UPDATE SKIP LOCKED);
 
 -- name: save
 -- Returns no row, and writes nothing, if another transition came first.
@@ -28,7 +41,7 @@ WITH moved AS (
     UPDATE {schema}.saga_instance
     SET version = version + 1, status = %(status)s, action = %(action)s, position = %(position)s,
         attempt = %(attempt)s, setbacks = %(setbacks)s, awaiting = %(awaiting)s, due_at = %(due_at)s,
-        first_sent_at = %(first_sent_at)s, cause = %(cause)s, error = %(error)s,
+        first_sent_at = %(first_sent_at)s, cause = %(cause)s, error = %(error)s, timer_error = NULL,
         finished_at = CASE WHEN %(finished)s THEN coalesce(finished_at, clock_timestamp()) END,
         data = coalesce(data || nullif(%(reply)s::jsonb -> 'data', 'null'), data)
     WHERE saga_id = %(saga_id)s AND saga = %(saga)s AND version = %(version)s

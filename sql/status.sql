@@ -19,5 +19,6 @@ WHERE error IS NOT NULL ORDER BY since LIMIT 1;
 
 -- name: sagas
 SELECT saga, count(*) FILTER (WHERE status = 'running'), count(*) FILTER (WHERE status = 'compensating'),
-       count(*) FILTER (WHERE status = 'stuck'), count(*) FILTER (WHERE due_at < now() - %(late)s * interval '1 second')
+       count(*) FILTER (WHERE status = 'stuck'), count(*) FILTER (WHERE due_at < now() - %(late)s * interval '1 second'),
+       count(timer_error) FILTER (WHERE due_at <= now()), min(timer_error) FILTER (WHERE due_at <= now())
 FROM {schema}.saga_instance WHERE finished_at IS NULL GROUP BY saga ORDER BY saga;

@@ -15,7 +15,7 @@ from relay.emitter import dump_json
 from relay.errors import BadEvent, ConfigError, describe
 from relay.event import Event
 from relay.inbox import formats
-from relay.inbox.handlers import PythonHandler, blames_event
+from relay.inbox.handlers import PythonHandler
 from relay.inbox.records import Received
 from relay.outbox.setup import map_outbox
 from relay.queries import Queries
@@ -28,6 +28,8 @@ from relay.schema import require_migrated, schema_of
 log = structlog.get_logger()
 
 _LOCKED_PAUSE = timedelta(seconds=2)
+# SQLSTATEs with which a constraint, a limit or a trigger's RAISE refuses one row. Any other may be an outage.
+_REFUSALS = ("22", "23", "27", "44", "54", "P0")
 _WARNINGS = ("failed", "timed out", "stuck")
 
 
@@ -81,9 +83,12 @@ class Orchestrator(PythonHandler):
             if self._apply(conn, read, whole, event.raw.decode() if event.raw and adds_data else None):
                 return
 
-    def fire_timer(self, conn: Connection) -> bool:
-        """For the saga that has been due longest. Returns False if none is. No saga holds up another."""
-        read = self.store.claim_due(conn)
+    def fire_timer(self, conn: Connection, claimed: Instance | None = None) -> bool:
+        """For a claimed saga, or else the one that has been due longest. Returns False if none is.
+
+        Raises any error that may be an outage.
+        """
+        read = claimed or self.store.claim_due(conn)
         if read is None:
             return False
         try:
@@ -92,7 +97,7 @@ class Orchestrator(PythonHandler):
         except psycopg.errors.LockNotAvailable:  # an open transaction has emitted for the same aggregate id
             self._apply(conn, read, Transition(replace(read.state, due_at=read.read_at + _LOCKED_PAUSE), []))
         except psycopg.Error as error:
-            if not blames_event(error):
+            if not (error.sqlstate or "").startswith(_REFUSALS):
                 raise
             why = f"the outbox refused its event: {describe(error)}"
             self._apply(conn, read, machine.halt(read.saga, read.state, why))

@@ -1,18 +1,26 @@
 """The orchestrator as the daemon runs it: a sink for the replies, and loops for the timers and the gauges."""
 
 import time
+from datetime import datetime
+
+import structlog
 
 from relay import metrics
 from relay.config import Settings
 from relay.database import Connection, Link, opening
+from relay.errors import Unavailable, describe
 from relay.inbox.service import SinkService
 from relay.kafka import Cluster
 from relay.saga.machine import FINISHED
 from relay.saga.orchestrator import Orchestrator
-from relay.saga.store import OpenCount
+from relay.saga.store import Instance, OpenCount
+
+log = structlog.get_logger()
 
 _POLL = 0.1
+_POSTPONED_POLL = 0.5
 _STEP_TIME = 1.0
+_TIMER_PATIENCE = 1.0
 _GAUGE_INTERVAL = 2.0
 _LOCK_PATIENCE = 0.25
 _DRAIN_PATIENCE = 2.0
@@ -35,25 +43,82 @@ class _CheckedLink:
 
 
 class _Timers(_CheckedLink):
-    """Starts new sagas, sends retries and declares timeouts: one saga in each transaction."""
+    """Starts new sagas, sends retries and declares timeouts: one saga in each transaction.
+
+    A saga whose timer fails or is slow is postponed, which hands it to `_PostponedTimers`.
+    """
+
+    _role, _postponed = "timers", False
 
     def __init__(self, settings: Settings, sink: str, orchestrator: Orchestrator, cluster: Cluster) -> None:
         super().__init__(settings, orchestrator)
-        self.name, self._cluster = f"sink-{sink}-saga-timers", cluster
+        self.name, self._cluster = f"sink-{sink}-saga-{self._role}", cluster
+        self._store = orchestrator.store
         self._begin = opening(settings.database.timeout, lock=_LOCK_PATIENCE)
+        self._patience_ms = int(1000 * min(_TIMER_PATIENCE, settings.database.timeout / 2))
 
     def step(self) -> float:
-        conn = self.connect()
-        if not self._orchestrator.store.any_due(conn):
+        if not self._any_due():
             return _POLL
-        # No reply can come while Kafka is down, so an outage must not use up the retries.
-        self._cluster.ping()
         deadline = time.monotonic() + _STEP_TIME
         while time.monotonic() < deadline:
-            with conn.atomic(self._begin):
-                if not self._orchestrator.fire_timer(conn):
-                    return _POLL
+            read, error = self._fire_next()
+            if read is None:
+                return _POLL
+            if error:
+                log.warning("saga_postponed", **read.key, error=describe(error))
         return 0
+
+    def _any_due(self) -> bool:
+        if not self._store.any_due(self.connect(), postponed=self._postponed):
+            return False
+        # No reply can come while Kafka is down, so an outage must not use up the retries.
+        self._cluster.ping()
+        return True
+
+    def _fire_next(self, by: datetime | None = None) -> tuple[Instance | None, Exception | None]:
+        """Returns the saga that was due, if any, and the error for which it was postponed, if any."""
+        conn, read = self.connect(), None
+        try:
+            with conn.atomic(self._begin):
+                if read := self._store.claim_due(conn, postponed=self._postponed, by=by):
+                    if not self._postponed:
+                        conn.run(self._store.queries["hurry"], milliseconds=self._patience_ms)
+                    self._orchestrator.fire_timer(conn, read)
+        except Exception as error:
+            if read is None:
+                raise
+            # In a new transaction, since the failure may have come at the commit or ended the connection.
+            conn = self.connect()
+            with conn.atomic(self._begin):
+                self._store.postpone(conn, read, describe(error))
+            return read, error
+        return read, None
+
+
+class _PostponedTimers(_Timers):
+    """Tries the postponed sagas in turn, with the whole statement timeout. It is in an outage while all fail."""
+
+    _role, _postponed = "postponed", True
+
+    def step(self) -> float:
+        if not self._any_due():
+            return _POSTPONED_POLL
+        deadline, began = time.monotonic() + _STEP_TIME, None
+        failure, moved = None, False
+        while time.monotonic() < deadline:
+            # A saga that fails is due again after `began`, so it has one try in each step.
+            read, error = self._fire_next(began)
+            if read is None:
+                break
+            began = began or read.read_at
+            if error:
+                failure = f"the timer of saga {read.saga.name} {read.saga_id} fails: {describe(error)}"
+            else:
+                moved = True
+        if failure and not moved:
+            raise Unavailable(failure)
+        return 0 if moved else _POSTPONED_POLL
 
 
 class _Gauges(_CheckedLink):
@@ -83,7 +148,11 @@ class SagaService(SinkService):
     def __init__(self, settings: Settings, sink: str, cluster: Cluster) -> None:
         orchestrator = Orchestrator(settings, reply_to=next(iter(settings.sinks[sink].topics), ""))
         super().__init__(settings, sink, cluster, orchestrator)
-        self.loops += [_Timers(settings, sink, orchestrator, cluster), _Gauges(settings, sink, orchestrator)]
+        self.loops += [
+            _Timers(settings, sink, orchestrator, cluster),
+            _PostponedTimers(settings, sink, orchestrator, cluster),
+            _Gauges(settings, sink, orchestrator),
+        ]
         self._sagas, self._sagas_link = orchestrator.store, _CheckedLink(settings, orchestrator)
         self._still: tuple[list[OpenCount], float] = [], 0.0
 

@@ -51,11 +51,18 @@ class Store:
         finished = any(status in FINISHED for status in statuses)
         return self._read(conn, "list", saga=saga, statuses=list(statuses), finished=finished, limit=limit)
 
-    def any_due(self, conn: Connection) -> bool:
-        return bool(conn.value(self.queries["any_due"]))
+    def any_due(self, conn: Connection, *, postponed: bool = False) -> bool:
+        return bool(conn.value(self.queries["any_due"], postponed=postponed))
 
-    def claim_due(self, conn: Connection) -> Instance | None:
-        return next(iter(self._read(conn, "claim_due")), None)
+    def claim_due(
+        self, conn: Connection, *, postponed: bool = False, by: datetime | None = None
+    ) -> Instance | None:
+        """Locks the saga that has been due longest, among the postponed ones or among the others."""
+        return next(iter(self._read(conn, "claim_due", postponed=postponed, by=by)), None)
+
+    def postpone(self, conn: Connection, read: Instance, error: str) -> None:
+        """Lasts until the saga's next transition. Does nothing if it has moved, or another replica has it."""
+        conn.run(self.queries["postpone"], **read.key, version=read.version, error=error)
 
     def open_counts(self, conn: Connection) -> list[OpenCount]:
         return [OpenCount(*row) for row in conn.run(self.queries["open_counts"])]

@@ -50,6 +50,9 @@ def findings(site: Site, status: Status, max_age: float) -> Iterator[Finding]:
         if saga.stuck:
             fix = site.command("saga", "list", "--status", "stuck")
             yield Finding("stuck_saga", f"saga {saga.name}", f"{saga.stuck:,} wait for an operator", fix)
+        if saga.postponed:
+            why = f"{saga.postponed:,} are tried again until their timers work. One error: {saga.timer_error}"
+            yield Finding("postponed_saga", f"saga {saga.name}", why, site.command("doctor"))
         if saga.overdue:
             why = f"{saga.overdue:,} are overdue: no sink with sagas = true runs, or it is behind"
             yield Finding("overdue_saga", f"saga {saga.name}", why, site.command("run"))

@@ -83,6 +83,8 @@ class SagaStatus:
     compensating: int
     stuck: int
     overdue: int
+    postponed: int
+    timer_error: str | None  # of one that is postponed
 
 
 @dataclass

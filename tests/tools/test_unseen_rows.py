@@ -204,9 +204,12 @@ def test_a_table_that_was_served_before_the_upgrade_is_judged_from_then_on(datab
     roll_back(database, 100)
     write(database, "VACUUM ANALYZE outbox")
     database.execute(
-        "ALTER TABLE relay.outboxes DROP own_deletes, DROP foreign_deletes, DROP delete_checkpoint"
+        "ALTER TABLE relay.outboxes DROP own_deletes, DROP foreign_deletes, DROP delete_checkpoint;"
+        "ALTER TABLE relay.saga_instance DROP timer_error"
     )
-    database.execute((SQL_DIRECTORY / "migrations/0006_outbox_watch.sql").read_text().format(schema="relay"))
+    database.execute(
+        (SQL_DIRECTORY / "migrations/0006_deletes_and_timers.sql").read_text().format(schema="relay")
+    )
 
     assert (deletes(database).count(), deletes(database, after_publish="delete").count()) == (0, 0)
     like_debezium(database, 7)

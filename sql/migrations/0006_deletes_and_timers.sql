@@ -28,3 +28,6 @@ FROM (
                            WHERE a.action = 'baseline' AND a.subject = n.nspname || '.' || c.relname))
 ) served
 WHERE served.outbox = o.outbox;
+
+-- Set while a saga is postponed: its timer failed, and is tried again apart from the other sagas' timers.
+ALTER TABLE {schema}.saga_instance ADD COLUMN timer_error text;
