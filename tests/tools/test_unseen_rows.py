@@ -24,6 +24,9 @@ PARTITION BY HASH (id);
 CREATE TABLE outbox_0 PARTITION OF outbox FOR VALUES WITH (MODULUS 2, REMAINDER 0)"""
 LATER_PARTITION = "CREATE TABLE outbox_1 PARTITION OF outbox FOR VALUES WITH (MODULUS 2, REMAINDER 1)"
 FORCE = "ALTER TABLE outbox ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;"
+SETTLED = "SELECT n_tup_upd + n_tup_del FROM pg_stat_user_tables WHERE relname = 'outbox'"
+RELAY_BACKENDS = """SELECT 1 FROM pg_stat_activity
+                    WHERE datname = current_database() AND application_name = 'outbox-relay'"""
 MODES = pytest.mark.parametrize("mode", ["mark", "delete"])
 
 
@@ -93,24 +96,28 @@ def test_rows_deleted_before_any_daemon_ran_are_reported_until_cleared(
 
 @MODES
 def test_two_publishers_count_a_loss_once_and_then_write_nothing(
-    relay, database, topics, topic, deletes, mode
+    relay, database, topic, deletes, mode
 ):
     settings = {"outbox": {"topic": topic, "after_publish": mode}}
     write(database, INSERT.format(20))
+    # Under "delete", reads of these rows would lower the count of a loss in the same span.
+    relay.run("publish", "--drain", database=database, settings=settings)
+    wait_until(lambda: database.value(SETTLED) == 20 and not database.column(RELAY_BACKENDS))
+    watch = deletes(database, after_publish=mode)
+    assert watch.record() == 0
     daemons = [relay.start("publish", database=database, settings=settings) for _ in range(2)]
-    wait_until(lambda: topics.count(topic) == 20)
+    for daemon in daemons:
+        daemon.wait_for_log("publishing")
     like_debezium(database, 500)
 
     for daemon in daemons:
         daemon.wait_for_log("foreign_deletes")
-        counted = daemon.metric("relay_outbox_foreign_deletes", outbox="outbox")
-        assert 300 <= counted <= 500 if mode == "delete" else counted == 500
+        assert daemon.metric("relay_outbox_foreign_deletes", outbox="outbox") == 500
         daemon.kill()
 
-    watch = deletes(database, after_publish=mode)
     watch.record()
     version = database.value("SELECT xmin::text FROM relay.outboxes")
-    assert watch.record() == counted
+    assert watch.record() == 500
     assert database.value("SELECT xmin::text FROM relay.outboxes") == version
 
 
