@@ -80,6 +80,21 @@ CROSS JOIN LATERAL (
 -- name: oldest
 SELECT {order}, {address} FROM (SELECT %(lane)s::int) AS l(lane), {table} o WHERE {ready} ORDER BY 1 LIMIT 1;
 
+-- name: newest
+SELECT newest.* FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {order}, {address} FROM {table} o WHERE {ready} AND {order} <= %(up_to)s::bigint
+                    ORDER BY 1 DESC LIMIT 1) newest;
+
+-- name: any_rows
+SELECT {order}, {address} FROM {table} o LIMIT 8;
+
+-- name: render
+SELECT {fields} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
+JOIN {table} o ON {is_wanted};
+
+-- name: limit_time
+SELECT set_config('statement_timeout', %(milliseconds)s, true);
+
 -- name: read_heavy
 -- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
 WITH RECURSIVE taken AS (
@@ -144,26 +159,37 @@ SELECT DISTINCT lane FROM (
 
 -- name: due_holds
 SELECT hold FROM {schema}.outbox_holds
-WHERE outbox = {outbox} AND lane = %(lane)s AND retry_at <= now() ORDER BY retry_at LIMIT 50;
+WHERE outbox = {outbox} AND lane = %(lane)s AND retry_at <= now() ORDER BY retry_at LIMIT 200;
+
+-- name: postpone
+UPDATE {schema}.outbox_holds SET retry_at = CASE WHEN retry_at IS NOT NULL THEN now() + interval '1 second' END
+WHERE outbox = {outbox} AND hold = ANY (%(holds)s::bytea[]);
+
+-- name: waiting_holds
+SELECT lane, hold FROM {schema}.outbox_holds
+WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
+  AND lane > %(after)s
+ORDER BY lane LIMIT 50;
 
 -- name: heads
--- A hold without a row was mended, published or deleted by hand.
+-- A hold without a row was mended, published or deleted by hand. One that is no longer due was tried by
+-- another publisher.
 SELECT h.hold, h.attempts, head.*
 FROM {schema}.outbox_holds h
 LEFT JOIN LATERAL (
     SELECT {order}, {address} FROM {table} o
     WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1
 ) head ON true
-WHERE h.outbox = {outbox} AND h.hold = ANY (%(holds)s::bytea[]);
+WHERE h.outbox = {outbox} AND h.hold = ANY (%(holds)s::bytea[]) AND (h.state = 'waiting' OR h.retry_at <= now()) IS TRUE;
 
 -- name: wake_orphans
 -- Looks at one page of holds, and returns its last. A hold whose retries are over and whose row was changed or
--- deleted in SQL has no event that an operator could retry, so it is made due.
+-- deleted in SQL has no event that an operator could retry, so it is made due, ahead of the others.
 WITH page AS MATERIALIZED (
     SELECT ctid AS address, hold, lane, head, state = 'parked' AND retry_at IS NULL AS at_rest
     FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold > %(after)s ORDER BY hold LIMIT %(limit)s
 ), woken AS (
-    UPDATE {schema}.outbox_holds SET retry_at = now()
+    UPDATE {schema}.outbox_holds SET retry_at = since
     WHERE ctid = ANY (ARRAY(
         SELECT address FROM page h
         WHERE at_rest AND (SELECT true FROM {table} o
@@ -283,10 +309,19 @@ CROSS JOIN LATERAL (SELECT {order} AS id, {hold} AS hold FROM {table} o
 WHERE (SELECT h.state = 'parked' AND h.head <> oldest.id FROM {schema}.outbox_holds h
        WHERE h.outbox = {outbox} AND h.hold = oldest.hold);
 
+-- name: now
+SELECT now();
+
+-- name: has_work
+-- Like `outstanding`, but it trusts the floors, and so does not read every held row.
+SELECT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= %(began)s)
+       OR EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
+                  CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest);
+
 -- name: outstanding
 SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
                CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld} ORDER BY {order} LIMIT 1) oldest)
-       OR EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= now());
+       OR EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= %(began)s);
 
 -- name: hold_counts
 SELECT state, count(*), min(error) FROM {schema}.outbox_holds WHERE outbox = {outbox} GROUP BY state;

@@ -1,11 +1,10 @@
 """Carries rows that are already claimed to Kafka, and settles them. One for each thread that publishes."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from operator import itemgetter
 from threading import Event
 
-import psycopg
 import structlog
 
 from relay import metrics
@@ -15,8 +14,10 @@ from relay.database import Connection
 from relay.errors import KafkaUnavailable
 from relay.outbox.floor import Lift
 from relay.outbox.producer import RoundProducer
+from relay.outbox.rehearsal import Rehearsal
 from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
 from relay.outbox.routes import Pin, Routes
+from relay.outbox.settlement import SettlementHealth
 from relay.outbox.table import OutboxLink
 from relay.outbox.wire import Encoder, Row, Stop, aggregate_of
 
@@ -26,9 +27,6 @@ Pins = dict[str, Pin]
 
 _LOGGED_STOPS = 5
 _USUAL_TOPICS = 32
-# What a constraint or a trigger raises against a row's mark, and how many such rows one batch looks for.
-_REFUSALS = (psycopg.IntegrityError, psycopg.DataError, psycopg.errors.RaiseException)
-_MOST_REFUSED = 20
 
 
 class NewTopics(Exception):
@@ -39,12 +37,14 @@ class NewTopics(Exception):
 
 
 class Courier(OutboxLink):
-    def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
+    def __init__(
+        self, settings: Settings, routes: Routes, stopping: Event, health: SettlementHealth | None = None
+    ) -> None:
         super().__init__(settings)
         self._routes, self._label = routes, settings.outbox.table
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
-        self._was_refused = False
+        self.health = health or SettlementHealth(settings)
         self._usual_topics: set[str] = set()
 
     def opened(self) -> None:
@@ -89,13 +89,15 @@ class Courier(OutboxLink):
         timeout: float = 0,
         probing: bool = False,
         last_try: bool = False,
+        attempts: Mapping[int, int] | None = None,
     ) -> Delivery:
-        """`probing` also tries destinations that are closed.
+        """`probing` also tries destinations that are closed. `attempts` is given for the heads of holds.
 
         Raises NewTopics before it sends anything, except on the `last_try`, when their rows wait instead.
         """
         delivery = Delivery()
         topics = set(map(itemgetter(3), rows))
+        self._routes.confirm_quiet(topics)
         counts, stopped_topics, new = self._partition_counts(conn, topics, pins or {}, probing)
         if new and not last_try:
             raise NewTopics(new)
@@ -106,6 +108,9 @@ class Courier(OutboxLink):
         sendable = (
             self._set_aside(rows, stopped_topics, locked, delivery) if stopped_topics or locked else rows
         )
+        if sendable and (attempts or self.health.in_doubt):
+            sendable, unsettled = Rehearsal(conn, self.outbox, self.health, attempts or {}).screen(sendable)
+            delivery.stops += unsettled
         queues, refused = self._encoder.queue_up(sendable, counts)
         delivery.stops += refused
         for topic, partition in list(queues):
@@ -119,44 +124,21 @@ class Courier(OutboxLink):
         delivery.stops = first_stops(rows, delivery)
         if len(delivery.acknowledged) == len(rows):
             delivery.acknowledged = rows  # in outbox order, which is kinder to the table's pages
+            self._routes.saw(topics)
         self._observe(delivery.acknowledged)
         return delivery
 
     def settle(self, conn: Connection, delivery: Delivery, attempts: dict[int, int] | None = None) -> None:
         """`attempts` is given for rows that are the heads of holds."""
-        if delivery.acknowledged and (attempts or self._was_refused):
-            self._settle_or_park(conn, delivery, held=bool(attempts))
-            self._was_refused = False
-        elif delivery.acknowledged:
-            try:
+        try:
+            if delivery.acknowledged:
+                started = time.monotonic()
                 delivery.all_settled = self.outbox.settle(conn, delivery.acknowledged)
-            except _REFUSALS:
-                self._was_refused = True  # only the next batch pays for savepoints
-                raise
-        self.outbox.hold(conn, delivery.stops, attempts or {})
-
-    def _settle_or_park(self, conn: Connection, delivery: Delivery, held: bool) -> None:
-        """Finds the rows that cannot be settled by halving. If no row can, the table is at fault: an outage."""
-        sent = sorted(delivery.acknowledged, key=itemgetter(0))
-        rows = sorted(sent + [row for row, _ in delivery.stops], key=itemgetter(0))
-        parts, delivery.acknowledged = [sent], []
-        refusals: list[psycopg.Error] = []
-        while parts and len(refusals) < _MOST_REFUSED:
-            part = parts.pop()
-            try:
-                with conn.transaction():
-                    self.outbox.settle(conn, part)
-                delivery.acknowledged += part
-            except _REFUSALS as error:
-                if half := len(part) // 2:
-                    parts += [part[half:], part[:half]]
-                    continue
-                refusals.append(error)
-                why = f"it reached Kafka, but its row cannot be settled: {error.diag.message_primary!s:.500}"
-                delivery.stops.append((part[0], Stop("parked", f"{why}. Mend it in SQL")))
-        if not (delivery.acknowledged or held):
-            raise refusals[0]
-        delivery.stops = first_stops(rows, delivery)
+                self.health.settled(len(delivery.acknowledged), time.monotonic() - started)
+            self.outbox.hold(conn, delivery.stops, attempts or {})
+        except Exception:
+            self.health.failed()  # only the batches that follow pay for rehearsals
+            raise
 
     def report(self, delivery: Delivery) -> None:
         """Follows the commit. Raises KafkaUnavailable if the producer itself failed."""

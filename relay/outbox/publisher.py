@@ -4,12 +4,16 @@ import time
 from dataclasses import dataclass, field
 from threading import Event
 
+from psycopg.errors import LockNotAvailable, QueryCanceled
+
 from relay.config import Settings
 from relay.database import SESSION, Connection
 from relay.outbox.courier import Courier, NewTopics
 from relay.outbox.mapping import LANES
 from relay.outbox.routes import Routes
+from relay.outbox.settlement import SettlementHealth
 from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES, Unreadable
+from relay.outbox.unreadable import read_oldest
 from relay.outbox.wire import Row, Stop
 from relay.pipeline import Statement
 
@@ -49,11 +53,19 @@ class Pace:
 
 
 class Publisher:
-    def __init__(self, number: int, settings: Settings, routes: Routes, pace: Pace, stopping: Event) -> None:
+    def __init__(
+        self,
+        number: int,
+        settings: Settings,
+        routes: Routes,
+        pace: Pace,
+        stopping: Event,
+        health: SettlementHealth | None = None,
+    ) -> None:
         self.name, self._spare = f"publisher-{number}", number > 1
         self._snapshot: bytes | None = None
         self._routes, self._pace = routes, pace
-        self._courier = Courier(settings, routes, stopping)
+        self._courier = Courier(settings, routes, stopping, health)
         self._most_rows = max(min(settings.outbox.batch_size, settings.outbox.batch_bytes // LIGHT_BYTES), 1)
         self._rows = self._most_rows
         self._lanes = LANES
@@ -76,14 +88,17 @@ class Publisher:
             except NewTopics as new:
                 self._courier.learn(new.topics)
                 lessons += 1
-            except Unreadable:
+            except Unreadable as error:
                 if self._rows == 1:
-                    raise  # from the claim: no row can be blamed
-                self._rows = max(self._rows // 4, 1)  # until the row is left out, or is read alone
+                    raise error.cause from None  # from the claim: no row can be blamed
+                # Until the row is left out, or is read alone. A timeout is too slow to meet at every size.
+                timed_out = isinstance(error.cause, QueryCanceled | LockNotAvailable)
+                self._rows = 1 if timed_out else max(self._rows // 4, 1)
 
     def _publish_batch(self, conn: Connection, last_try: bool) -> float:
         courier = self._courier
         unreadable: list[tuple[Row, Stop]] = []
+        self._rows = min(self._rows, courier.health.most_rows)
         alone = self._rows == 1  # read apart from the claim, so that it can be blamed
         outlook = courier.lift.look(conn) if self._lanes == BACKLOG_LANES else None
         with conn.atomic(None):
@@ -92,7 +107,7 @@ class Publisher:
                 return self._rest()
             limit = self._rows // len(lanes)
             if alone:
-                rows, unreadable = courier.outbox.read_oldest(conn, lanes[0])
+                rows, unreadable = read_oldest(conn, courier.outbox, lanes[0])
             delivery = courier.deliver(conn, rows, pins=pins, last_try=last_try)
             delivery.stops += unreadable
             courier.settle(conn, delivery)

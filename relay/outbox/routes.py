@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from relay.config import Settings
 from relay.database import Connection, opening
+from relay.errors import KafkaUnavailable
 from relay.kafka import Cluster, TopicInfo, partitions_of
 from relay.outbox.wire import WHOLE_TOPIC, Partition
 from relay.pipeline import Statement
@@ -13,6 +15,8 @@ from relay.queries import Queries
 from relay.schema import schema_of
 
 _CLOSED_AT_LEAST = 5.0
+# A topic that has taken no record for this long may have been deleted and created again unnoticed.
+_QUIET = 0.25
 
 
 class Pin(NamedTuple):
@@ -29,13 +33,33 @@ class Routes:
         self.pinned = settings.outbox.partitions == "pinned"
         self.topics: dict[str, TopicInfo] = {}
         self._closed: dict[Partition, tuple[str, float]] = {}
+        self._seen: dict[bytes, float] = {}
+        self._next_confirmation = 0.0
         self._queries = Queries("pins", schema=schema_of(settings.database))
         self._begin = opening(settings.database.timeout)
 
     def refresh(self, topics: Collection[str]) -> dict[str, TopicInfo]:
         found = self.cluster.describe(topics)
         self.topics.update(found)
+        self.saw([topic.encode() for topic in found])
         return found
+
+    def saw(self, topics: Collection[bytes]) -> None:
+        """Kafka has just described these topics, or taken their records."""
+        self._seen.update(dict.fromkeys(topics, time.monotonic()))
+
+    def confirm_quiet(self, topics: Collection[bytes]) -> None:
+        """Reads the topics' ids again if one of them has been quiet, so that no key is placed by a stale pin.
+
+        It asks about every known topic at once, and takes at most a twentieth of the time. If Kafka does not
+        answer, the round that follows finds out why.
+        """
+        now = time.monotonic()
+        if now < self._next_confirmation or all(now - self._seen.get(t, now) < _QUIET for t in topics):
+            return
+        with suppress(KafkaUnavailable):
+            self.refresh(list(self.topics))
+        self._next_confirmation = now + 20 * (time.monotonic() - now)
 
     def pins(self, conn: Connection, topics: Collection[str] | None = None) -> dict[str, Pin]:
         rows = conn.run(self._queries["all" if topics is None else "of_topics"], topics=list(topics or ()))

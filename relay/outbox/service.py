@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from threading import Event
 
 import structlog
@@ -16,6 +17,7 @@ from relay.outbox.floor import Floors
 from relay.outbox.publisher import Pace, Publisher
 from relay.outbox.retrier import Retrier
 from relay.outbox.routes import Routes
+from relay.outbox.settlement import SettlementHealth
 from relay.outbox.table import Outbox, OutboxLink
 
 log = structlog.get_logger()
@@ -125,23 +127,29 @@ class OutboxService:
         self._drain = OutboxLink(settings)
         routes = Routes(settings, cluster)
         keeper = _Keeper(settings, routes)
+        health = SettlementHealth(settings)
         workers = [
-            Publisher(number, settings, routes, self._pace, self.stopping)
+            Publisher(number, settings, routes, self._pace, self.stopping, health)
             for number in range(1, settings.outbox.workers + 1)
         ]
-        self._retrier = Retrier(settings, routes, self.stopping)
+        self._retrier = Retrier(settings, routes, self.stopping, health)
         watch = _TopicWatch(routes, keeper, settings.outbox.table)
         self.loops: list[Loop] = [*workers, self._retrier, keeper, watch]
         self._stuck: tuple[object, float] = (None, 0.0)
+        self._drain_began: datetime | None = None
 
     def leftovers(self) -> list[str] | None:
         conn = self._drain.connect()
         outbox = self._drain.outbox
         with conn.atomic(outbox.begin):
+            # Among many parked events some retry is always due, so only those due at the start are waited for.
+            self._drain_began = began = self._drain_began or conn.value(outbox.queries["now"])
+            if conn.value(outbox.queries["has_work"], began=began):
+                return None
             # The holds are read on both sides, or a row that moves between the two states could be missed.
             holds = conn.run(outbox.queries["hold_counts"]).fetchall()
             if (
-                conn.value(outbox.queries["outstanding"])
+                conn.value(outbox.queries["outstanding"], began=began)
                 or holds != conn.run(outbox.queries["hold_counts"]).fetchall()
             ):
                 return None

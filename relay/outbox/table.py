@@ -1,7 +1,7 @@
 """An outbox table, checked and ready to be claimed, read and settled."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -30,8 +30,19 @@ _BACKLOG_SAMPLE = 500
 _LOCKED_RETRY = 0.5
 
 
+Address = tuple[int, bytes]  # a row's order value and ctid
+
+
 class Unreadable(Unavailable):
-    """The server cannot render some row of a read, such as one with text that has no form in UTF-8."""
+    """The server refused a read. One row may be the cause, such as one with text that has no form in UTF-8."""
+
+    def __init__(self, cause: psycopg.Error) -> None:
+        super().__init__(describe(cause))
+        self.cause = cause
+
+
+class Unsettled(Unavailable):
+    """A trigger or a policy left a row unpublished, without an error."""
 
 
 class Claim(NamedTuple):
@@ -43,6 +54,7 @@ class Claim(NamedTuple):
 class Outbox:
     def __init__(self, conn: Connection, settings: Settings, mapping: Mapping) -> None:
         self.mapping, self.name, self._settings = mapping, mapping.name, settings
+        self.batch_bytes = settings.outbox.batch_bytes
         self.sequence = mapping.find_sequence(conn)
         self.has_floor = bool(settings.outbox.floor and self.sequence and self.sequence.carries_floor)
         self.fragments = self._fragments()
@@ -126,26 +138,9 @@ class Outbox:
         changed = next((place for place, row in enumerate(found) if row[0] is None), len(found))
         return found[:changed]
 
-    def read_heads(self, conn: Connection, heads: list[Any]) -> tuple[list[Row], list[tuple[Row, Stop]]]:
-        """Like `read_whole`, for rows that are each the first of their aggregate. Blames the unreadable."""
-        try:
-            with conn.transaction():
-                return self.read_whole(conn, heads, self._settings.outbox.batch_bytes), []
-        except Unreadable as error:
-            if len(heads) == 1:
-                blank: Any = (*heads[0], False, b"", *[None] * 10)
-                return [], [(blank, Stop("parked", f"the row cannot be read: {error}. Mend it in SQL"))]
-        rows: list[Row] = []
-        stops: list[tuple[Row, Stop]] = []
-        for head in heads:
-            if sum(len(row[10] or b"") for row in rows) < self._settings.outbox.batch_bytes:
-                found, blamed = self.read_heads(conn, [head])
-                rows, stops = rows + found, stops + blamed
-        return rows, stops
-
-    def read_oldest(self, conn: Connection, lane: int) -> tuple[list[Row], list[tuple[Row, Stop]]]:
-        oldest = conn.run(self.queries["oldest"], lane=lane)
-        return self.read_heads(conn, [(order, ctid.encode()) for order, ctid in oldest])
+    def renders(self, conn: Connection, row: Address) -> bool:
+        """Reads a row, published or not. Returns whether it is still there, or raises Unreadable."""
+        return bool(_fetch(conn, Statement(self.queries["render"], _addresses([row])))[0])
 
     def locked(self, conn: Connection, rows: list[Row]) -> list[Row]:
         """The rows that could be produced but not marked, because another transaction has them."""
@@ -160,18 +155,16 @@ class Outbox:
             }
         return [row for row in contended if (row[1], row[0]) not in free]
 
-    def settle(self, conn: Connection, rows: list[Row]) -> bool:
+    def settle(self, conn: Connection, rows: Sequence[Row | Address]) -> bool:
         """A row that the application has changed since it was read stays pending, and is sent again.
 
-        Returns whether every row was settled.
+        Returns whether every row was settled. Raises Unsettled if one that has not changed was left.
         """
         addresses = _addresses(rows)
         query = self.queries[self._settings.outbox.after_publish]
         [[(settled, kept)]] = conn.pipelined.run(Statement(query, addresses))
-        if rows and not settled and (kept or conn.value(self.queries["untouched"], **addresses)):
-            raise Unavailable(
-                f"no published row of {self.name} could be settled. Does a trigger or policy stop it?"
-            )
+        if settled < len(rows) and (kept or conn.value(self.queries["untouched"], **addresses)):
+            raise Unsettled(f"a row of {self.name} stayed unpublished. Does a trigger or policy keep it so?")
         return bool(settled == len(rows))
 
     def commit_alone(self, conn: Connection, statement: Statement) -> None:
@@ -310,10 +303,12 @@ def _unusable(outbox: Outbox, error: psycopg.Error) -> ConfigError:
 def _fetch(conn: Connection, *statements: Statement) -> list[list[Any]]:
     try:
         return conn.pipelined.run(*statements)
-    except (psycopg.DataError, psycopg.errors.ProgramLimitExceeded) as error:
-        raise Unreadable(describe(error)) from None
+    except psycopg.Error as error:
+        if conn.closed:
+            raise
+        raise Unreadable(error) from None
 
 
-def _addresses(rows: list[Any]) -> dict[str, str]:
+def _addresses(rows: Sequence[Any]) -> dict[str, str]:
     ctids = b'{"' + b'","'.join(map(itemgetter(1), rows)) + b'"}' if rows else b"{}"
     return {"ids": integers(map(itemgetter(0), rows)), "ctids": ctids.decode()}

@@ -13,6 +13,7 @@ from relay.kafka import Cluster
 from relay.outbox.publisher import Pace, Publisher
 from relay.outbox.retrier import Retrier
 from relay.outbox.routes import Routes
+from relay.outbox.settlement import SettlementHealth
 from tests.support.waiting import wait_until
 
 INSERT = """
@@ -88,19 +89,20 @@ def outages(publisher):
 class Rig:
     """A publisher's loops in this process, stepped by the test, so that it decides what happens between steps."""
 
-    def __init__(self, database, brokers, retry=None, **outbox):
+    def __init__(self, database, brokers, retry=None, timeout=60, **outbox):
         self.database = database
         self.settings = Settings.model_validate(
             {
-                "database": {"url": database.url, "timeout": 60},
+                "database": {"url": database.url, "timeout": timeout},
                 "kafka": {"brokers": brokers},
                 "outbox": {"produce_timeout": 30} | outbox,
                 "retry": retry or {"attempts": 1},
             }
         )
         self.routes = Routes(self.settings, Cluster(self.settings, timeout=30))
-        self.worker = Publisher(1, self.settings, self.routes, Pace(), Event())
-        self.retrier = Retrier(self.settings, self.routes, Event())
+        self.health = SettlementHealth(self.settings)
+        self.worker = Publisher(1, self.settings, self.routes, Pace(), Event(), self.health)
+        self.retrier = Retrier(self.settings, self.routes, Event(), self.health)
 
     def step(self):
         """Returns whether it found anything to do."""

@@ -106,6 +106,7 @@ def test_rows_for_a_missing_topic_cost_later_batches_nothing(new_rig, database, 
     insert(database, "A", "a1")
     rig.publish()
     with monkeypatch.context() as patch:
+        patch.setattr("relay.outbox.routes._QUIET", 600)
         patch.setattr(rig.routes.cluster, "ask", lambda _: pytest.fail("A worker asked Kafka again"))
         insert(database, "new", "m", topic=missing)
         insert(database, "A", "a2")
