@@ -88,6 +88,15 @@ CROSS JOIN LATERAL (SELECT {order}, {address} FROM {table} o WHERE {ready} AND {
 -- name: any_rows
 SELECT {order}, {address} FROM {table} o LIMIT 8;
 
+-- name: unmark_any
+-- For a rehearsal, which rolls it back.
+UPDATE {table} o SET {pending_again}
+FROM (SELECT * FROM (SELECT {address}::{address_type} AS ctid, {order} AS id FROM {table} o
+                     WHERE ({pending}) IS NOT TRUE LIMIT 100) published
+      ORDER BY random() LIMIT 1) wanted
+WHERE {is_wanted}
+RETURNING {order}, {address};
+
 -- name: render
 SELECT {fields} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
 JOIN {table} o ON {is_wanted};

@@ -14,7 +14,7 @@ from relay.database import Connection
 from relay.errors import KafkaUnavailable
 from relay.outbox.floor import Lift
 from relay.outbox.producer import RoundProducer
-from relay.outbox.rehearsal import Rehearsal
+from relay.outbox.rehearsal import LostConnections, Rehearsal
 from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
 from relay.outbox.routes import Pin, Routes
 from relay.outbox.settlement import SettlementHealth
@@ -45,6 +45,7 @@ class Courier(OutboxLink):
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
         self.health = health or SettlementHealth(settings)
+        self._losses = LostConnections()
         self._usual_topics: set[str] = set()
 
     def opened(self) -> None:
@@ -97,7 +98,8 @@ class Courier(OutboxLink):
         """
         delivery = Delivery()
         topics = set(map(itemgetter(3), rows))
-        self._routes.confirm_quiet(topics)
+        if not (last_try or self._routes.confirm_quiet(topics)):
+            raise NewTopics([])  # the wait for Kafka must not add to the rounds' in one transaction
         counts, stopped_topics, new = self._partition_counts(conn, topics, pins or {}, probing)
         if new and not last_try:
             raise NewTopics(new)
@@ -109,7 +111,8 @@ class Courier(OutboxLink):
             self._set_aside(rows, stopped_topics, locked, delivery) if stopped_topics or locked else rows
         )
         if sendable and (attempts or self.health.in_doubt):
-            sendable, unsettled = Rehearsal(conn, self.outbox, self.health, attempts or {}).screen(sendable)
+            rehearsal = Rehearsal(conn, self.outbox, self.health, self._losses, attempts or {})
+            sendable, unsettled = rehearsal.screen(sendable)
             delivery.stops += unsettled
         queues, refused = self._encoder.queue_up(sendable, counts)
         delivery.stops += refused

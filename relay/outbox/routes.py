@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from relay.config import Settings
@@ -48,18 +47,22 @@ class Routes:
         """Kafka has just described these topics, or taken their records."""
         self._seen.update(dict.fromkeys(topics, time.monotonic()))
 
-    def confirm_quiet(self, topics: Collection[bytes]) -> None:
+    def confirm_quiet(self, topics: Collection[bytes]) -> bool:
         """Reads the topics' ids again if one of them has been quiet, so that no key is placed by a stale pin.
 
-        It asks about every known topic at once, and takes at most a twentieth of the time. If Kafka does not
-        answer, the round that follows finds out why.
+        It asks about every known topic at once, and takes at most a twentieth of the time. Returns False
+        if Kafka did not answer. The next round then finds out why.
         """
         now = time.monotonic()
         if now < self._next_confirmation or all(now - self._seen.get(t, now) < _QUIET for t in topics):
-            return
-        with suppress(KafkaUnavailable):
+            return True
+        try:
             self.refresh(list(self.topics))
-        self._next_confirmation = now + 20 * (time.monotonic() - now)
+        except KafkaUnavailable:
+            return False
+        finally:
+            self._next_confirmation = now + 20 * (time.monotonic() - now)
+        return True
 
     def pins(self, conn: Connection, topics: Collection[str] | None = None) -> dict[str, Pin]:
         rows = conn.run(self._queries["all" if topics is None else "of_topics"], topics=list(topics or ()))

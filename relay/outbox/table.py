@@ -167,6 +167,12 @@ class Outbox:
             raise Unsettled(f"a row of {self.name} stayed unpublished. Does a trigger or policy keep it so?")
         return bool(settled == len(rows))
 
+    def unmark_any(self, conn: Connection) -> list[Address]:
+        """Makes one published row pending, if the table keeps any. The caller must roll this back."""
+        if self._settings.outbox.after_publish != "mark":
+            return []
+        return [(order, ctid.encode()) for order, ctid in conn.run(self.queries["unmark_any"])]
+
     def commit_alone(self, conn: Connection, statement: Statement) -> None:
         """In one round trip, so that a frozen process holds none of its locks."""
         conn.pipelined.run(*self._opening, statement, Statement(b"COMMIT"))
@@ -220,6 +226,7 @@ class Outbox:
             "outbox": sql.Literal(self.name),
             "address": fragment("outbox", f"{kind}_address"),
             "addresses": compose("text[]" if mapping.table.partitioned else "tid[]"),
+            "address_type": compose("text" if mapping.table.partitioned else "tid"),
             "is_at": fragment("outbox", f"{kind}_is_at"),
             "order": mapping.order,
             "lane": mapping.lane,
@@ -232,6 +239,7 @@ class Outbox:
             "created_at": mapping.created_at,
             "weight": mapping.weight,
             "mark": mapping.marker.mark(),
+            "pending_again": mapping.marker.unmark(),
             "fields": commas(named),
             "field_names": commas([sql.Identifier(name) for name in mapping.fields]),
             "light_fields": commas(

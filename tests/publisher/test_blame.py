@@ -48,7 +48,9 @@ FAULTS = {
     "skipped": ("delete", trigger("RETURN NULL"), NO_TRIGGER),
     "undone": ("mark", trigger("RETURN OLD"), NO_TRIGGER),
     "hang": ("mark", trigger("PERFORM pg_sleep(60)"), NO_TRIGGER),
+    "crash": ("mark", trigger("PERFORM pg_terminate_backend(pg_backend_pid())"), NO_TRIGGER),
 }
+SLOW_FAULTS = "hang", "crash"
 
 
 def turn(loop):
@@ -73,13 +75,8 @@ def broken(new_rig, database, topic, fault, bad, good, **outbox):
     after_publish, breaks, _ = FAULTS[fault]
     timeout = 1 if fault == "hang" else 60
     rig = new_rig(database, topic=topic, after_publish=after_publish, timeout=timeout, **outbox)
-    list(
-        carry_out(
-            rig.settings.model_copy(
-                update={"database": rig.settings.database.model_copy(update={"timeout": 60})}
-            )
-        )
-    )
+    patient = rig.settings.database.model_copy(update={"timeout": 60})
+    list(carry_out(rig.settings.model_copy(update={"database": patient})))
     insert_many(database, bad, prefix="bad-")
     insert_many(database, good, aggregates=20)
     database.execute(breaks)
@@ -87,7 +84,7 @@ def broken(new_rig, database, topic, fault, bad, good, **outbox):
 
 
 @pytest.mark.parametrize(
-    ("fault", "bad"), [*((name, 3 if name == "hang" else 25) for name in FAULTS), ("check", 2500)]
+    ("fault", "bad"), [*((name, 5 if name in SLOW_FAULTS else 25) for name in FAULTS), ("check", 2500)]
 )
 def test_the_oldest_rows_cannot_be_settled_and_are_parked(new_rig, database, topics, topic, fault, bad):
     rig = broken(new_rig, database, topic, fault, bad, 200, batch_size=1000)
@@ -118,6 +115,19 @@ def test_no_row_can_be_settled_and_none_is_parked_or_sent_again(
     database.execute(FAULTS[fault][2])
     rig.publish()
     assert (pending(database), topics.count(topic), rig.health.in_doubt) == ([], 120, False)
+
+
+@pytest.mark.parametrize("refused", [BAD, "true"])
+def test_a_published_row_is_the_control_when_only_bad_rows_wait(rig, database, topics, topic, refused):
+    insert_many(database, 3)
+    rig.publish()
+    history = "SELECT id, published_at FROM outbox WHERE id <= 3 ORDER BY id"
+    before = database.execute(history)
+    insert_many(database, 25, prefix="bad-")
+    database.execute(f"ALTER TABLE outbox ADD CHECK (published_at IS NULL OR NOT {refused}) NOT VALID")
+    failures = [turn(rig.worker) for _ in range(5)]
+    assert (sum(failures), len(holds(database))) == ((1, 25) if refused == BAD else (5, 0))
+    assert (database.execute(history), topics.count(topic)) == (before, 28)
 
 
 def test_an_outage_does_not_park_an_event_that_waited_for_its_topic(new_rig, database, topics):
@@ -199,7 +209,7 @@ def test_a_retry_that_ends_its_connection_does_not_block_the_others(rig, databas
     )
     database.execute(f"{trigger('PERFORM pg_terminate_backend(pg_backend_pid())')}; {RETRY}")
     wait_until(lambda: [turn(rig.retrier)] and len(pending(database)) == 1)
-    assert database.execute("SELECT aggregate_id, attempts FROM relay.outbox_holds") == [("bad-0", 1)]
+    assert database.execute("SELECT aggregate_id, state FROM relay.outbox_holds") == [("bad-0", "parked")]
 
 
 def test_a_probe_moves_on_from_a_hold_that_cannot_be_tried(new_rig, database, topics):
