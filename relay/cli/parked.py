@@ -57,7 +57,7 @@ def list_(as_json: bool, **selection: Any) -> None:
             say_json([entry.public() for entry in entries])
         elif entries:
             _print(entries)
-            for entry in [entry for entry in entries[:_SHOWN] if entry.state == "parked"][:5]:
+            for entry in [entry for entry in entries[:_SHOWN] if entry.blocks][:5]:
                 say(f"Once the cause is mended: {entry.fix}")
         else:
             say(_NONE if _filtered(selection) else "Nothing is parked.")
@@ -69,7 +69,8 @@ def list_(as_json: bool, **selection: Any) -> None:
 def show(as_json: bool, **selection: Any) -> None:
     """Show events whole, with their errors."""
     with _selected(needed=True, **selection) as (store, entries):
-        whole = [{**entry.public(), "content": store.content(entry)} for entry in entries]
+        contents = store.contents(entries)
+        whole = [{**entry.public(), "content": contents.get(entry)} for entry in entries]
     if as_json:
         say_json(whole)
         return
@@ -103,7 +104,7 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
         if payload:
             asked = int(store.correct(chosen[0], payload.read(limits.EVENT_BYTES + 1)))
         else:
-            asked = store.retry([entry for entry in chosen if entry.state == "parked"])
+            asked = store.retry([entry for entry in chosen if entry.blocks])
     say(
         f"Asked for a retry of {asked} event(s). A running daemon does it within seconds." if asked else _NONE
     )
@@ -142,7 +143,7 @@ def _line(text: str) -> str:
 
 
 def _chosen(entries: list[Entry], selection: dict[str, Any]) -> list[Entry]:
-    return entries if selection["ids"] else [entry for entry in entries if entry.state == "parked"]
+    return entries if selection["ids"] else [entry for entry in entries if entry.blocks]
 
 
 def _print(entries: list[Entry]) -> None:
@@ -173,4 +174,5 @@ def _why(entry: Entry, now: datetime) -> str:
     then = "waits for an operator"
     if entry.retry_at:
         then = f"next in {span(max((entry.retry_at - now).total_seconds(), 0))}"
-    return f"{entry.error} [{entry.attempts} tries; {then}]"
+    tries = "not parked" if entry.state == "waiting" else f"{entry.attempts} tries"
+    return f"{entry.error} [{tries}; {then}]"

@@ -10,11 +10,13 @@ from itertools import groupby
 from typing import Any, Literal
 
 from psycopg import sql
+from psycopg.types.json import Jsonb
 
 from relay import audit, limits
 from relay.catalog import find_table
 from relay.config import Settings
 from relay.database import Connection, opening
+from relay.emitter import dump_json
 from relay.errors import BadEvent, RelayError
 from relay.inbox import formats
 from relay.inbox.records import as_text
@@ -22,14 +24,19 @@ from relay.outbox.table import Outbox
 from relay.queries import Queries, commas, compose
 from relay.schema import require_migrated, schema_of
 
-_GROUP = 200
+# Events in one transaction. A discard has all of their content in memory.
+_GROUP = 100
+
+Content = dict[str, object]
 
 
 @dataclass(frozen=True)
 class Entry:
+    """An event in a hold. The oldest is `parked`, or `waiting` if its handler said that something is down."""
+
     side: Literal["outbox", "sink"]
     name: str
-    state: Literal["parked", "held"]
+    state: Literal["parked", "waiting", "held"]
     event_id: str | None
     event_type: str | None
     aggregate_id: str | None
@@ -44,6 +51,10 @@ class Entry:
     lane: int | None
 
     @property
+    def blocks(self) -> bool:
+        return self.state != "held"
+
+    @property
     def fix(self) -> str | None:
         """The command that frees the aggregate, once the cause is mended."""
         if self.error is None:
@@ -56,18 +67,24 @@ class Entry:
             which = ["--all"] if self.aggregate_id is None else [f"--aggregate={self.aggregate_id}"]
         return " ".join(map(_quote, ["relay", "parked", "retry", *place, *which]))
 
+    def fields(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
+
     def public(self) -> dict[str, object]:
-        fields = {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
-        return {**fields, "fix": self.fix}
+        return {**self.fields(), "fix": self.fix}
 
 
 class Parked:
+    """Finds events in holds, and retries, corrects or discards them, a group in each statement."""
+
     def __init__(self, conn: Connection, settings: Settings) -> None:
         require_migrated(conn, settings.database)
         self._conn, self._settings = conn, settings
         self._queries = Queries("parked", schema=schema_of(settings.database))
         # A lane or a hold is free again within one batch, unless its holder is frozen.
-        self._begin = opening(settings.database.timeout, lock=settings.database.timeout * 0.8)
+        self._begin = opening(
+            settings.database.timeout, lock=settings.database.timeout * 0.8, index_plans=True
+        )
 
     def find(
         self,
@@ -83,85 +100,93 @@ class Parked:
             for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
                 described = name == self._described
                 query = self._outbox_queries["of_outbox"] if described else self._queries["heads_of_outbox"]
-                rows += conn.run(query, **filters, outbox=name)
+                with conn.atomic(self._begin):
+                    rows += conn.run(query, **filters, outbox=name)
         if sink is not None or not outbox:
-            rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
+            with conn.atomic(self._begin):
+                rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
         return [Entry(*row) for row in rows]
 
-    def content(self, entry: Entry) -> dict[str, object] | None:
-        """The whole event, or None if it has left since."""
-        if entry.side == "outbox":
-            row = self._conn.run(self._own(entry)["row"], **_address(entry)).fetchone()
-            return dict(zip(self._outbox.mapping.table.columns, row, strict=True)) if row else None
-        record = self._conn.run(self._queries["record"], id=entry.row).fetchone()
-        if record is None:
-            return None
-        partition, offset, timestamp, key, value, corrected, names, values = record
-        return {
-            "partition": partition,
-            "offset": offset,
-            "timestamp": timestamp,
-            "key": as_text(key),
-            "value": as_text(value),
-            "corrected_value": as_text(corrected),
-            "headers": [[as_text(n), as_text(v)] for n, v in zip(names or (), values or (), strict=True)],
-        }
+    def contents(self, entries: Sequence[Entry]) -> dict[Entry, Content]:
+        """The whole events, without those that have left since they were found."""
+        found: dict[Entry, Content] = {}
+        for group in self._own_groups(entries):
+            with self._conn.atomic(self._begin):
+                found |= self._read(group)
+        return found
+
+    def content(self, entry: Entry) -> Content | None:
+        return self.contents([entry]).get(entry)
 
     def retry(self, entries: Sequence[Entry]) -> int:
         """Returns how many were still there."""
         count = 0
         for group in _groups(entries):
             with self._conn.atomic(self._begin):
-                count += sum(map(self._ask_for_retry, group))
+                count += self._ask_for_retry(group)
         return count
 
     def correct(self, entry: Entry, payload: bytes) -> bool:
         """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
+        [group] = self._own_groups([entry])
         with self._conn.atomic(self._begin):
-            before = self._take_turn(entry)
-            if before is None:
+            before = self._take_turn(group)
+            if not before:
                 return False
             self._correct(entry, payload)
-            self._audit("correct", entry, None, before)
-            self._ask_for_retry(entry)
+            self._audit("correct", before, [None])
+            self._ask_for_retry(group)
             return True
 
     def discard(self, entries: Sequence[Entry], reason: str | None) -> int:
         """Returns how many were still there."""
-        for entry in entries:
-            if entry.side == "outbox":
-                self._own(entry)  # a refusal comes before the first discard
         count = 0
-        for group in _groups(entries):
+        for group in self._own_groups(entries):
             with self._conn.atomic(self._begin):
-                count += sum(self._discard(entry, reason) for entry in group)
+                if contents := self._take_turn(group):
+                    self._audit("discard", contents, [reason or entry.error for entry in contents])
+                    self._discard(list(contents))
+            count += len(contents)
         return count
 
-    def _ask_for_retry(self, entry: Entry) -> bool:
-        return bool(self._conn.run(self._queries[f"retry_in_{entry.side}"], **_address(entry)).rowcount)
+    def _ask_for_retry(self, group: list[Entry]) -> int:
+        if group[0].side == "sink":
+            return self._conn.run(self._queries["retry_in_sink"], **self._lock_sink_holds(group)).rowcount
+        return self._conn.run(self._queries["retry_in_outbox"], **_addresses(group)).rowcount
 
-    def _discard(self, entry: Entry, reason: str | None) -> bool:
-        content = self._take_turn(entry)
-        if content is None:
-            return False
-        self._audit("discard", entry, reason or entry.error, content)
-        if entry.side == "sink":
-            self._conn.run(self._queries["discard_in_sink"], **_address(entry))
-            return True
-        self._change_one_row("discard_in_outbox", entry)
-        # Asked again: an event that was held when it was found may be the parked one by now.
-        if self._conn.value(self._queries["heads_its_hold"], **_address(entry)):
-            self._outbox.release(self._conn, [entry.hold])
-        return True
+    def _lock_sink_holds(self, group: list[Entry]) -> dict[str, object]:
+        """Returns the query parameters that name the holds which are still there."""
+        name, holds = group[0].name, sorted({entry.hold for entry in group})
+        found = self._conn.run(self._queries["lock_sink_holds"], name=name, holds=holds).fetchall()
+        return {"name": name, "holds": [hold for hold, _ in found], "ctids": [ctid for _, ctid in found]}
 
-    def _take_turn(self, entry: Entry) -> dict[str, object] | None:
-        """Waits until no daemon is trying the event, and reads it."""
-        if entry.side == "outbox":
-            self._own(entry)
-            self._conn.run(self._outbox.queries["lock_lane"], lane=entry.lane)
+    def _discard(self, group: list[Entry]) -> None:
+        """Asks again which events head their holds: one that was held when it was found may do so by now."""
+        conn, addresses = self._conn, _addresses(group)
+        if group[0].side == "sink":
+            headed = [hold for (hold,) in conn.run(self._queries["discard_in_sink"], **addresses)]
+            if heads := [entry for entry in group if entry.hold in headed]:
+                conn.run(self._queries["release_in_sink"], **self._lock_sink_holds(heads))
         else:
-            self._conn.run(self._queries["lock_sink_hold"], **_address(entry))
-        return self.content(entry)
+            self._change_rows("discard_in_outbox", group)
+            headed = [hold for (hold,) in conn.run(self._queries["holds_headed"], **addresses)]
+            self._outbox.release(conn, headed)
+
+    def _take_turn(self, group: list[Entry]) -> dict[Entry, Content]:
+        """Waits until no daemon is trying the events, and reads those that are still there."""
+        if group[0].side == "outbox":
+            self._conn.run(self._outbox.queries["lock_lane"], lane=group[0].lane)
+        else:
+            self._lock_sink_holds(group)
+        return self._read(group)
+
+    def _read(self, group: list[Entry]) -> dict[Entry, Content]:
+        if group[0].side == "sink":
+            records = self._conn.run(self._queries["records"], **_addresses(group))
+            return {group[place - 1]: _record_content(record) for place, *record in records}
+        rows = self._conn.run(self._outbox_queries["rows"], **_addresses(group))
+        columns = self._outbox.mapping.table.columns
+        return {group[place - 1]: dict(zip(columns, row, strict=True)) for place, *row in rows}
 
     def _correct(self, entry: Entry, payload: bytes) -> None:
         if len(payload) > limits.EVENT_BYTES:
@@ -177,24 +202,32 @@ class Parked:
                     raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
             self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)
         elif self._outbox.mapping.columns["payload"].type == "bytea":
-            self._change_one_row("correct_in_outbox", entry, payload=payload)
+            self._change_rows("correct_in_outbox", [entry], payload=payload)
         else:
             try:
-                self._change_one_row("correct_in_outbox", entry, payload=payload.decode("utf-8-sig"))
+                self._change_rows("correct_in_outbox", [entry], payload=payload.decode("utf-8-sig"))
             except UnicodeError:
                 raise RelayError("The payload is not UTF-8 text. Save it as UTF-8.") from None
 
-    def _change_one_row(self, query: str, entry: Entry, **values: object) -> None:
-        changed = self._conn.run(self._outbox_queries[query], **_address(entry), **values).rowcount
-        if changed != 1:
+    def _change_rows(self, query: str, group: list[Entry], **values: object) -> None:
+        first = group[0]
+        parameters = {**_addresses(group), "id": first.row, "event_id": first.event_id, **values}
+        changed = self._conn.run(self._outbox_queries[query], **parameters).rowcount
+        if changed != len(group):
+            which = "this event" if len(group) == 1 else f"these {len(group)} events"
             raise RelayError(
-                f"{changed} rows of {entry.name} are this event, so none was changed. Mend them in SQL."
+                f"{changed} rows of {first.name} are {which}, so none was changed. Mend them in SQL."
             )
 
-    def _audit(self, action: str, entry: Entry, reason: str | None, content: dict[str, object]) -> None:
-        detail = {**entry.public(), "content": content}
-        del detail["fix"]
-        audit.record(self._conn, self._settings.database, action, entry.event_id or "", reason, detail)
+    def _audit(self, action: str, contents: dict[Entry, Content], reasons: list[str | None]) -> None:
+        self._conn.run(
+            self._queries["audit"],
+            actor=audit.actor(),
+            action=action,
+            subjects=[entry.event_id or "" for entry in contents],
+            reasons=reasons,
+            details=[Jsonb({**e.fields(), "content": content}, dump_json) for e, content in contents.items()],
+        )
 
     @cached_property
     def _described(self) -> str | None:
@@ -202,12 +235,12 @@ class Parked:
         table = find_table(self._conn, self._settings.outbox.table, "outbox.table")
         return f"{table.schema}.{table.name}" if table else None
 
-    def _own(self, entry: Entry) -> Queries:
-        if entry.name != self._described:
-            raise RelayError(
-                f"This event is in {entry.name}. Run the command with that publisher's settings."
-            )
-        return self._outbox_queries
+    def _own_groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+        """Refuses the events of another outbox, and opens this one, before the first transaction."""
+        for name in {entry.name for entry in entries if entry.side == "outbox"}:
+            if name != self._described or name != self._outbox.name:
+                raise RelayError(f"This event is in {name}. Run the command with that publisher's settings.")
+        return _groups(entries)
 
     @cached_property
     def _outbox(self) -> Outbox:
@@ -242,11 +275,24 @@ def _quote(word: str) -> str:
     return f"$'{''.join(plain)}'"
 
 
-def _address(entry: Entry) -> dict[str, object]:
+def _addresses(group: list[Entry]) -> dict[str, object]:
     return {
-        "name": entry.name,
-        "hold": entry.hold,
-        "id": entry.row,
-        "lane": entry.lane,
-        "event_id": entry.event_id,
+        "name": group[0].name,
+        "lane": group[0].lane,
+        "holds": [entry.hold for entry in group],
+        "ids": [entry.row for entry in group],
+        "event_ids": [entry.event_id for entry in group],
+    }
+
+
+def _record_content(record: list[Any]) -> Content:
+    partition, offset, timestamp, key, value, corrected, names, values = record
+    return {
+        "partition": partition,
+        "offset": offset,
+        "timestamp": timestamp,
+        "key": as_text(key),
+        "value": as_text(value),
+        "corrected_value": as_text(corrected),
+        "headers": [[as_text(n), as_text(v)] for n, v in zip(names or (), values or (), strict=True)],
     }
