@@ -20,6 +20,26 @@ PARTITIONS = 6
 AGGREGATES = 500
 TOPIC_LIMIT = 200_000
 SETTLE_SECONDS = 300
+# Installed once, since DDL in the middle of a run would stop the writers.
+MARK_TRIGGER = """
+CREATE TABLE antidotes (event_id text PRIMARY KEY);
+CREATE FUNCTION hinder() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF OLD.event_type = 'Slow' THEN
+        PERFORM pg_sleep(0.02);
+    ELSIF NOT EXISTS (SELECT FROM antidotes WHERE event_id = OLD.event_id) THEN
+        RAISE SQLSTATE 'XX000';
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER hinder BEFORE UPDATE ON outbox FOR EACH ROW
+WHEN (OLD.event_type IN ('Slow', 'Unmarkable')) EXECUTE FUNCTION hinder()
+"""
+CURE = "INSERT INTO antidotes SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING"
+# Each is a method of Orders, with its weight among the random faults. It writes bad events to aggregates below
+# BAD_AGGREGATES, yields their ids, and cures them on leaving. test_chaos.py checks each for Isolation too.
+BAD_EVENTS = {"oversized_event": 5, "poison_event": 5, "unmarkable_rows": 3, "slow_trigger": 1}
+BAD_AGGREGATES = 25
 
 
 @dataclass
@@ -46,6 +66,7 @@ class Orders(contextlib.ExitStack):
     def __enter__(self):
         rig, sink = self.rig, unique_name("effects")
         self.source, self.target = rig.database(0), rig.database(1)
+        self.source.execute(MARK_TRIGGER)
         self.target.execute(handler.TABLES)
         self.topic = rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
         self._publishing = {"database": self.source, "settings": {"outbox": {"topic": self.topic}}}
@@ -78,19 +99,21 @@ class Orders(contextlib.ExitStack):
     def faults(self):
         return [
             *standard_faults(self.rig, self.fleet),
-            Fault("oversized event", 5, "oversized event", self.oversized_event, 8),
-            Fault("poison event", 5, "poison event", self.poison_event, 8),
+            *(
+                Fault(name.replace("_", " "), weight, name, getattr(self, name), 8)
+                for name, weight in BAD_EVENTS.items()
+            ),
             Fault("late commit", 4, "late commit", self.late_commit, 10),
             Fault("aborted Kafka transaction", 2, "stranger", self.aborted_transaction, 2),
         ]
 
-    def write(self, order=None, **event):
+    def write(self, order=None, count=1, **event):
         """Returns the id of every try, since one whose answer to COMMIT was lost may have committed."""
-        ids, order = [], self._chance.randrange(20) if order is None else order
+        ids, order = [], self._chance.randrange(BAD_AGGREGATES) if order is None else order
 
         def attempt():
             with psycopg.connect(self.source.url) as conn:
-                ids.extend(write_events(conn, "order", f"order-{order}", 1, **event))
+                ids.extend(write_events(conn, "order", f"order-{order}", count, **event))
 
         _patiently(attempt)
         return ids
@@ -98,16 +121,26 @@ class Orders(contextlib.ExitStack):
     @contextlib.contextmanager
     def oversized_event(self, order=None):
         ids = self.write(order, padding=TOPIC_LIMIT + 1)
-        yield
+        yield ids
         mend = "UPDATE outbox SET payload = payload - 'padding' WHERE event_id = ANY (%s)"
         _patiently(lambda: self.source.execute(mend, [ids]))
 
     @contextlib.contextmanager
     def poison_event(self, order=None):
         ids = self.write(order, event_type="Poison")
-        yield
-        cure = "INSERT INTO antidotes SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING"
-        _patiently(lambda: self.target.execute(cure, [ids]))
+        yield ids
+        _patiently(lambda: self.target.execute(CURE, [ids]))
+
+    @contextlib.contextmanager
+    def unmarkable_rows(self):
+        ids = [id for order in range(BAD_AGGREGATES) for id in self.write(order, event_type="Unmarkable")]
+        yield ids
+        _patiently(lambda: self.source.execute(CURE, [ids]))
+
+    @contextlib.contextmanager
+    def slow_trigger(self):
+        """Marking these rows in one batch outlasts the database's timeout. Nothing cures them."""
+        yield self.write(count=250, event_type="Slow")
 
     @contextlib.contextmanager
     def late_commit(self):

@@ -44,6 +44,33 @@ def wait_for_mark(scene, ids):
     scene.wait_for(lambda: scene.source.value(marked, [ids]), "a mark", PATIENCE)
 
 
+@pytest.fixture(scope="class")
+def quiet_scene(rig):
+    with Orders(rig, rate=RATE) as scene:
+        scene.empty_the_outbox()
+        yield scene
+
+
+class TestIsolation:
+    """A class, so that its daemons end before the next test breaks their links."""
+
+    @pytest.mark.parametrize("bad_event", orders.BAD_EVENTS)
+    def test_other_aggregates_flow_past(self, quiet_scene, bad_event):
+        scene, others = quiet_scene, range(orders.BAD_AGGREGATES, orders.BAD_AGGREGATES + 60)
+        applied = "SELECT count(*) FROM effects WHERE event_id = ANY (%s)"
+        repeats = scene.verdict().repeats
+        with getattr(scene, bad_event)() as bad:
+            good = [id for order in others for id in scene.write(order)]
+            scene.wait_for(lambda: scene.target.value(applied, [good]) == len(good), "the others", PATIENCE)
+        scene.settle()
+        verdict = scene.verdict()
+        verdict.topic.assert_clean()
+        verdict.effects.assert_clean()
+        # Each of the six workers may send one batch before its process learns that marks fail.
+        assert verdict.repeats - repeats <= 6 * len(bad + good)
+        assert scene.fleet.surprises() == []
+
+
 def lose_a_round(scene):
     with faults.cut(*broker_links(scene)):
         wait_for_mark(scene, scene.write(ORDER))
