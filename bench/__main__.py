@@ -14,6 +14,7 @@ COMPARISONS = {"backlog": backlog.compare, "latency": latency.compare}
 OWN_TARGETS = {
     "hot": backlog.hot_aggregate,
     "sink": sinks.throughput,
+    "parking": sinks.parking,
     "large-events": sinks.large_events,
     "held": latency.held_rows,
     "snapshot": latency.open_snapshot,

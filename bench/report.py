@@ -33,6 +33,11 @@ class Report:
             (what, f"at most {at_most:g} {unit}", f"{number(figure)} {unit}", figure <= at_most)
         )
 
+    def floor(self, what, figure, at_least, unit):
+        self.targets.append(
+            (what, f"at least {at_least:g} {unit}", f"{number(figure)} {unit}", figure >= at_least)
+        )
+
     def markdown(self):
         headings = list(dict.fromkeys(heading for figures in self.contenders.values() for heading in figures))
         contenders = [

@@ -1,5 +1,6 @@
 """The sink against the database doing the same writes with nobody to feed it."""
 
+import statistics
 import time
 
 from bench import contenders
@@ -9,6 +10,10 @@ from tests.support.topics import unique_name
 
 LARGE_EVENTS = 2000
 LARGE_PAYLOAD = "to_jsonb(repeat(md5(n::text), 16000))"
+
+FAILING_EVENTS = 50_000
+REFUSING_TABLE = "CREATE TABLE handled (aggregate_id text CHECK (aggregate_id NOT LIKE 'failing-%'))"
+REFUSING_HANDLER = "INSERT INTO handled VALUES (%(aggregate_id)s)"
 
 READ_MODEL = "CREATE TABLE orders (order_id text PRIMARY KEY, status text, total numeric, event_time bigint)"
 UPSERT = {
@@ -119,6 +124,35 @@ def throughput(lab, report):
             at_least=0.5,
         )
     report.limit("Sink's memory", max(figures["memory"] for figures in found.values()), 200, "MB")
+
+
+def parking(lab, report):
+    """Each failing event is an aggregate of its own, so none is merely held behind another."""
+    rates = []
+    with lab.topic() as topic:
+        _publish(lab, topic, FAILING_EVENTS, aggregates=FAILING_EVENTS, prefix="failing-")
+        with lab.database() as source:
+            load(source, 1000)
+            lab.relay.run("publish", "--drain", database=source, settings={"outbox": {"topic": topic}})
+        for _ in range(lab.runs):
+            with lab.database() as target:
+                rates.append(_parking_rate(lab, target, topic))
+                lab.say(f"parking: {rates[-1]:,.0f} a second")
+    report.floor("Failing events that a sink parks", statistics.median(rates), 1000, "events/s")
+
+
+def _parking_rate(lab, target, topic):
+    name, handler = unique_name("bench"), lab.relay.workspace.write("refuse.sql", REFUSING_HANDLER)
+    target.execute(REFUSING_TABLE)
+    settings = {"sinks": {name: {"topics": [topic], "sql": str(handler)}}}
+    process = lab.relay.start("sink", name, database=target, settings=settings)
+    process.wait_for_log("assigned")
+    began = time.monotonic()
+    done = "SELECT (SELECT count(*) FROM handled) = 1000 AND (SELECT count(*) FROM relay.sink_holds) = %s"
+    process.wait_for(lambda: time.sleep(0.2) or target.value(done, [FAILING_EVENTS]), 1800)
+    rate = FAILING_EVENTS / (time.monotonic() - began)
+    assert process.stop() == 0, process.describe()
+    return rate
 
 
 def large_events(lab, report):

@@ -225,11 +225,13 @@ WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[])
 
 -- name: hold_counts
 -- Counts stop at 100,000, so that their cost does not grow with an incident.
+-- A waiting hold is never counted as due: it is retried without end.
 SELECT parked, greatest(events - parked, 0), age, due OR retrying, waiting
 FROM (SELECT count(error) FILTER (WHERE attempts > 0) AS parked, count(error) FILTER (WHERE attempts = 0) AS waiting,
-             coalesce(bool_or(unfinished_retries > 0), false) AS retrying,
+             coalesce(bool_or(unfinished_retries > 0 AND (error IS NULL OR attempts > 0)), false) AS retrying,
              coalesce(date_part('epoch', now() - min(since)), 0) AS age
       FROM (SELECT * FROM {schema}.sink_holds WHERE sink = {sink} LIMIT 100000) h) holds,
      (SELECT count(*) AS events
       FROM (SELECT FROM {schema}.sink_events WHERE sink = {sink} AND hold IS NOT NULL LIMIT 100000) e) events,
-     (SELECT EXISTS (SELECT FROM {schema}.sink_holds WHERE sink = {sink} AND retry_at <= now()) AS due) due;
+     (SELECT EXISTS (SELECT FROM {schema}.sink_holds
+                     WHERE sink = {sink} AND retry_at <= now() AND (error IS NULL OR attempts > 0)) AS due) due;

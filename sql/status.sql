@@ -15,7 +15,7 @@ GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4;
 
 -- name: oldest_error
 SELECT error FROM (SELECT * FROM {schema}.sink_holds WHERE sink = %(sink)s LIMIT 100000) h
-WHERE error IS NOT NULL ORDER BY since LIMIT 1;
+WHERE error IS NOT NULL AND (attempts > 0) = %(parked)s ORDER BY since LIMIT 1;
 
 -- name: sagas
 SELECT saga, count(*) FILTER (WHERE status = 'running'), count(*) FILTER (WHERE status = 'compensating'),

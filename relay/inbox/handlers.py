@@ -59,10 +59,6 @@ class Handler(Protocol):
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled: ...
 
 
-def blames_event(error: BaseException) -> bool:
-    return is_about_data(error)
-
-
 @contextmanager
 def _lending(conn: Connection, culprit: Received | None) -> Iterator[None]:
     """Gives the user's code the batch's connection. Raises Failure unless the transaction comes back sound."""

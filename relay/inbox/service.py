@@ -24,6 +24,8 @@ _HOLDS_INTERVAL = 5.0
 _STALL = 30.0
 _PARTITION_STALL = 300.0
 _JOIN_STALL = 360.0
+# How long a drain that has nothing else to do gives waiting aggregates: two retries each.
+_DRAIN_PATIENCE = 10.0
 
 
 def build_handler(settings: Settings, sink: str) -> Handler | None:
@@ -127,7 +129,9 @@ class _HoldWatch:
     def step(self) -> float:
         if not any(worker.member for worker in self._workers):
             return 0.2  # a worker says what is wrong with the database
-        metrics.set_holds("sink", self._sink, *count_holds(self._link.conn, self._queries)[:3])
+        holds = count_holds(self._link.conn, self._queries)
+        metrics.set_holds("sink", self._sink, holds.parked, holds.held, holds.oldest_age)
+        metrics.SINK_WAITING.labels(self._sink).set(holds.waiting)
         self._offsets.measure_jumps(self._link.conn)  # another member may have honoured one
         return _HOLDS_INTERVAL
 
@@ -152,6 +156,7 @@ class SinkService:
         self.stopping = Event()
         self._settings, self._sink, self._cluster = settings, sink, cluster
         self._link = Link(settings.database)
+        self._drain_deadline: float | None = None
         self._workers = [
             Sink(settings, sink, number, handler or build_handler(settings, sink), cluster)
             for number in range(1, own.workers + 1)
@@ -194,6 +199,11 @@ class SinkService:
         holds = count_holds(self._link.conn, sink_queries(settings, sink))
         if unheeded or holds.due or stored != Offsets(settings, sink, cluster).stored(self._link.conn):
             return None
-        return notes + [f"sink {sink}: {holds.parked} parked and {holds.held} held event(s)"] * bool(
-            holds.parked
-        )
+        if holds.waiting:
+            self._drain_deadline = self._drain_deadline or time.monotonic() + _DRAIN_PATIENCE
+            if time.monotonic() < self._drain_deadline:
+                return None
+            notes.append(f"sink {sink}: {holds.waiting} aggregate(s) wait for something that is unavailable")
+        if holds.parked:
+            notes.append(f"sink {sink}: {holds.parked} parked and {holds.held} held event(s)")
+        return notes

@@ -1,6 +1,6 @@
 """The inbox table: one row for each event that a sink has taken."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from operator import attrgetter
 
 from psycopg import sql
@@ -13,7 +13,6 @@ from relay.database import Connection
 from relay.inbox.ahead import Ahead
 from relay.inbox.collisions import fingerprint
 from relay.inbox.records import Received
-from relay.kafka import Partition
 from relay.queries import Queries, compose
 from relay.schema import schema_of
 
@@ -43,10 +42,6 @@ def positions(events: list[Received]) -> dict[str, object]:
         "offsets": integers(map(attrgetter("offset"), events)),
         "fingerprints": integers(map(fingerprint, events)),
     }
-
-
-def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
-    return {"topics": texts([t for t, _ in partitions]), "partitions": integers(n for _, n in partitions)}
 
 
 class Inbox:

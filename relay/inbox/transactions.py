@@ -22,9 +22,9 @@ from relay.inbox.offsets import Position
 from relay.inbox.records import Reader, Received
 from relay.inbox.report import report
 from relay.inbox.setup import open_inbox
-from relay.inbox.table import partition_columns, sink_queries
+from relay.inbox.table import sink_queries
 from relay.inbox.witnesses import Witnesses
-from relay.kafka import Cluster, Partition
+from relay.kafka import Cluster, Partition, partition_columns
 
 
 class OffsetsMoved(Exception):

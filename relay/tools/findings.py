@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from relay.tools import deletes
 from relay.tools.site import Site
+from relay.tools.skipped import explain_skipped
 from relay.tools.status import SinkStatus, Status, Stop
 
 
@@ -107,7 +108,12 @@ def _of_sink(site: Site, sink: SinkStatus, max_age: float) -> Iterator[Finding]:
     if sink.parked:
         why = f"{sink.parked:,} parked event(s), which hold {sink.held:,} more. The oldest: {sink.error}"
         yield Finding("parked", subject, why, site.command("parked", "list", "--sink", sink.name))
-    releasing = 0 if sink.parked else sink.held
+    if sink.waiting:
+        why = f"{sink.waiting:,} aggregate(s) wait, and are tried again. The oldest: {sink.waiting_error}"
+        yield Finding("waiting", subject, why, site.command("parked", "list", "--sink", sink.name))
+    for why, fix in explain_skipped(site, sink.name, sink.skipped):
+        yield Finding("skipped", subject, why, fix)
+    releasing = 0 if sink.parked or sink.waiting else sink.held
     if sink.members == 0 and (sink.lag or releasing):
         why = f"{(sink.lag or 0) + (releasing or 0):,} event(s) wait, and group {sink.group} has no member"
         yield Finding("no_members", subject, why, start_command(site, sink.name))

@@ -9,7 +9,7 @@ from psycopg import sql
 from relay.catalog import Table, require_table
 from relay.database import opening
 from relay.errors import ConfigError
-from relay.inbox.offsets import is_foreign
+from relay.inbox.offsets import is_reset
 from relay.kafka import Cluster, Partition, partitions_of
 from relay.outbox.table import Outbox
 from relay.queries import Queries, compose, fragment
@@ -152,7 +152,9 @@ class SinkPruner(Pruner):
             raise Behind(errors[0])
         ends = self._cluster.end_offsets(partitions_of(topics))
         for partition, committed in self._cluster.group_offsets(sink.group, ends).items():
-            if is_foreign(committed) and committed.offset < ends.get(partition, 0):
+            if is_reset(self._site.settings, self._sink, committed) and committed.offset < ends.get(
+                partition, 0
+            ):
                 raise Behind(f"its group was set back to offset {committed.offset} of {partition[0]}")
         return _Ends({p: (topics[p[0]].id, end) for p, end in ends.items()}, now, time.monotonic())
 

@@ -14,6 +14,7 @@ from relay.tools.deletes import Deletes
 from relay.tools.row_security import Restriction, find_restriction
 from relay.tools.scan import members_of, scan
 from relay.tools.site import KnownSink, Site, Unreached, configured_sinks, reaching
+from relay.tools.skipped import Skipped, read_skipped
 
 
 @dataclass
@@ -72,6 +73,9 @@ class SinkStatus:
     parked: int | None = None
     held: int | None = None
     error: str | None = None  # of the oldest parked event
+    waiting: int | None = None  # aggregates
+    waiting_error: str | None = None  # of the one that has waited longest
+    skipped: list[Skipped] = field(default_factory=list)
     topic_errors: list[str] = field(default_factory=list)
     partitions: list[PartitionStatus] = field(default_factory=list)
 
@@ -155,8 +159,12 @@ def _read_holds(site: Site, status: Status, max_age: float) -> None:
         status.sagas = [SagaStatus(*row) for row in conn.run(queries["sagas"], late=max_age)]
         for sink in status.sinks:
             holds = count_holds(conn, sink_queries(site.settings, sink.name))
-            sink.parked, sink.held = holds.parked, holds.held
-            sink.error = conn.value(queries["oldest_error"], sink=sink.name) if holds.parked else None
+            sink.parked, sink.held, sink.waiting = holds.parked, holds.held, holds.waiting
+            if holds.parked:
+                sink.error = conn.value(queries["oldest_error"], sink=sink.name, parked=True)
+            if holds.waiting:
+                sink.waiting_error = conn.value(queries["oldest_error"], sink=sink.name, parked=False)
+            sink.skipped = read_skipped(site, sink.name, sink.topics)
 
 
 def _read_outbox(site: Site) -> OutboxStatus | None:

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psycopg
 import pytest
 from confluent_kafka import TopicPartition
 
@@ -108,12 +107,12 @@ def test_a_batch_that_times_out_is_tried_again_smaller(scene):
     writer = Writer(settings, scene.name, handler, Cluster(settings), batch_time=0.5)
     events = [writer.reader.read(*partition, n, 0, b"A", b"{}", [("id", b"%d" % n)]) for n in range(20)]
     try:
-        batch = Batch(events, writer.position([partition], []), {partition: 20})
-        with pytest.raises(psycopg.OperationalError):
-            writer.write(batch)
-        assert writer.write(batch).offsets == {partition: 5}
+        while events:
+            events = writer.write(Batch(events, writer.position([partition], []), {partition: 20})).left
     finally:
         writer.close()
+    assert scene.database.column("SELECT kafka_offset FROM inbox_events ORDER BY id") == list(range(20))
+    assert scene.database.value("SELECT count(*) FROM relay.sink_holds") == 0
 
 
 def test_held_events_that_fail_together_are_released_in_smaller_lots(scene):

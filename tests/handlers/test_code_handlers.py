@@ -9,6 +9,7 @@ import pytest
 
 import relay
 from relay.errors import ConfigError, is_outage
+from relay.inbox.transactions import Undecided
 from relay.sandbox import Postgres
 from tests.handlers.harness import LocalSink, record
 from tests.support.databases import Database
@@ -173,17 +174,18 @@ def test_an_outage_blames_no_event_and_the_payload_is_fresh_afterwards(new_sink,
     def handler(event, conn):
         event.payload.pop("once")
         note(event, conn)
-        if event.id == "e2" and down:
+        if down:
             act(conn)
 
     sink = new_sink(**either_form(form, handler))
-    events = sink.read([record(id, "A", {"once": 1}) for id in ("e1", "e2")])
-    with pytest.raises(Exception) as raised:
+    events = sink.read([record(id, key, {"once": 1}) for id, key in (("e1", "A"), ("e2", "B"))])
+    with pytest.raises(Undecided) as raised:
         sink.write(events)
-    assert is_outage(raised.value)
+    assert is_outage(raised.value.cause)
     assert (effects(sink), sink.taken(), sink.aside()) == ([], [], {})
     down = False
-    sink.write(events)
+    while events:
+        events = events[sink.write(events).count :]
     assert effects(sink) == ["e1", "e2"]
 
 
@@ -283,8 +285,9 @@ def test_sql_runs_in_order_parks_a_bad_event_and_emits_with_the_trace(sql_sink):
 def test_a_column_that_sql_has_lost_is_not_the_events_fault(db, sql_sink):
     sink = sql_sink("INSERT INTO effects (what) VALUES (%(event_id)s)")
     db.execute("ALTER TABLE effects RENAME what TO other")
-    with pytest.raises(psycopg.errors.UndefinedColumn):
-        sink.take(record("e1"))
+    with pytest.raises(Undecided) as raised:
+        sink.take(record("e1"), record("e2", "B"))
+    assert isinstance(raised.value.cause, psycopg.errors.UndefinedColumn)
     assert sink.aside() == {}
 
 

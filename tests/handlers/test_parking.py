@@ -89,6 +89,22 @@ def test_a_repeat_of_a_parked_held_or_discarded_record_is_a_duplicate(new_sink):
     assert (sink.taken(), sink.aside()) == (["e0", "e3"], {})
 
 
+def test_a_discarded_event_costs_later_batches_no_lookup_of_their_ids(new_sink):
+    sink = new_sink()
+    sink.take(junk("e1"))
+    sink.parked.discard(sink.entries("e1"), None)
+    sink.retry_due()
+
+    def index_scans():
+        sink.rows("SELECT pg_stat_force_next_flush()")
+        query = "SELECT idx_scan + seq_scan FROM pg_stat_user_tables WHERE relname = 'sink_events'"
+        return sink.column(query)[0]
+
+    before = index_scans()
+    assert sink.take(*(record(f"later-{n}") for n in range(200)), record("e1")).duplicates == 1
+    assert index_scans() - before <= 2
+
+
 def test_a_repeat_is_a_duplicate_after_a_correction_gave_its_event_an_id(new_sink):
     sink = new_sink(event_id="payload.id")
     first, again = sink.read([junk(None)] * 2)

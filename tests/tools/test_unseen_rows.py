@@ -95,9 +95,7 @@ def test_rows_deleted_before_any_daemon_ran_are_reported_until_cleared(
 
 
 @MODES
-def test_two_publishers_count_a_loss_once_and_then_write_nothing(
-    relay, database, topic, deletes, mode
-):
+def test_two_publishers_count_a_loss_once_and_then_write_nothing(relay, database, topic, deletes, mode):
     settings = {"outbox": {"topic": topic, "after_publish": mode}}
     write(database, INSERT.format(20))
     # Under "delete", reads of these rows would lower the count of a loss in the same span.

@@ -98,6 +98,8 @@ def _of_publisher(conn: Connection, settings: Settings, mapping: Mapping) -> Ite
 def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
     for name, sink in settings.sinks.items():
         yield from _on(settings.database.schema_name, _SINK)
+        if sink.python or sink.python_batch:
+            yield from _on(settings.database.schema_name, {"sink_calls": "SELECT INSERT DELETE"})
         if sink.check_order:
             yield from _on(settings.database.schema_name, {"sink_sequences": "SELECT INSERT UPDATE"})
         if sink.sagas:
