@@ -63,14 +63,15 @@ class Rehearsal:
         """Parks a row if it fails alone, while a control succeeds both before and after.
 
         Without a control it is an outage, and the batch's error is raised. A row that is parked already needs
-        none, unless there are other rows and they fail too.
+        none, unless other rows wait, or the table fails the same way without it.
         """
         error = self._failure(rows, self._health.patience)
         if error is None:
             return rows, []
         self._losses.by_row.clear()  # the connection has survived these rows
         candidates = list(ready_rows(self._conn, self._outbox, rows[0][0]))
-        needs_control = bool(candidates) or not all(self._attempts.get(row[0]) for row in rows)
+        all_parked = all(self._attempts.get(row[0]) for row in rows)
+        needs_control = bool(candidates) or not all_parked or self._table_fails_with(error)
         if needs_control and not self._has_control([*candidates, *(row[:2] for row in rows[:0:-1][:8])]):
             self._health.failed()
             if isinstance(error, QueryCanceled):
@@ -86,6 +87,11 @@ class Rehearsal:
         if not any(self._attempts.values()):  # a parked row's retry says nothing new about the table
             self._health.failed()
         return passed, stops
+
+    def _table_fails_with(self, error: Exception) -> bool:
+        """Another error proves nothing: a trigger may only forbid making a published row pending."""
+        other = self._rehearse(None, self._health.patience)
+        return isinstance(other, Exception) and _headline(other) == _headline(error)
 
     def _others(self, row: Row) -> Iterable[Address]:
         return (other for other in ready_rows(self._conn, self._outbox, row[0]) if other != row[:2])
@@ -155,6 +161,7 @@ class Rehearsal:
             with conn.transaction(force_rollback=True):
                 conn.run(self._outbox.queries["limit_time"], milliseconds=str(int(seconds * 1000) + 1))
                 if not (rows := rows or self._outbox.unmark_any(conn)):
+                    self._outbox.settle(conn, [])  # a missing right shows even without a row
                     return False
                 started = time.monotonic()
                 complete = self._outbox.settle(conn, rows)
@@ -168,6 +175,12 @@ class Rehearsal:
         return complete
 
 
+def _headline(error: Exception) -> str:
+    """The message without its detail, which differs from row to row."""
+    return (isinstance(error, psycopg.Error) and error.diag.message_primary) or str(error)
+
+
 def _parked(why: str) -> Stop:
+    # The cause comes last and uncut: the log finds row data in it by the SQLSTATE at its end.
     fix = "Fix the row, or what refuses it, then run `relay parked retry`"
-    return Stop("parked", f"its row cannot be marked or deleted: {why:.500}. {fix}")
+    return Stop("parked", f"its row cannot be marked or deleted. {fix}. Cause: {why}")

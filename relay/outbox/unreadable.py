@@ -38,7 +38,8 @@ def read_heads(
             found = _read(conn, outbox, [head])  # an outage may have ended just before the control
         if isinstance(found, Unreadable):
             blank: Any = (*head, False, b"", *[None] * 10)
-            why = f"the row cannot be read: {found}. Fix the row, then run `relay parked retry`"
+            # The cause comes last: the log finds row data in it by the SQLSTATE at its end.
+            why = f"the row cannot be read. Fix the row, then run `relay parked retry`. Cause: {found}"
             stops.append((blank, Stop("parked", why)))
         else:
             rows += found

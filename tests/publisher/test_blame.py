@@ -1,11 +1,12 @@
 """A failure that follows one row is that row's, whatever its SQLSTATE. One that follows every row is an outage."""
 
 from collections import Counter
+from itertools import pairwise
 
 import psycopg
 import pytest
 
-from relay.errors import Unavailable
+from relay.errors import ConfigError, Unavailable
 from relay.outbox import routes, settlement
 from relay.outbox.table import Outbox
 from relay.tools.migrate import carry_out
@@ -210,6 +211,60 @@ def test_a_retry_that_ends_its_connection_does_not_block_the_others(rig, databas
     database.execute(f"{trigger('PERFORM pg_terminate_backend(pg_backend_pid())')}; {RETRY}")
     wait_until(lambda: [turn(rig.retrier)] and len(pending(database)) == 1)
     assert database.execute("SELECT aggregate_id, state FROM relay.outbox_holds") == [("bad-0", "parked")]
+
+
+def test_retries_that_all_end_their_connection_use_no_attempt(rig, database, topics, topic):
+    insert_many(database, 10, prefix="bad-")
+    insert_many(database, 10)
+    database.execute(FAULTS["check"][1])
+    turn_until(rig, lambda: len(holds(database)) == len(pending(database)) == 10)
+    sent = topics.count(topic)
+    crash = trigger("PERFORM pg_terminate_backend(pg_backend_pid())").replace(f"OLD.{BAD}", "true")
+    database.execute(f"{FAULTS['check'][2]}; {crash}")
+    for _ in range(3):
+        database.execute(RETRY)
+        assert turn(rig.retrier)
+    assert (database.column("SELECT attempts FROM relay.outbox_holds"), topics.count(topic)) == (
+        [1] * 10,
+        sent,
+    )
+    database.execute(NO_TRIGGER)
+    turn_until(rig, lambda: not (pending(database) or holds(database)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "outage"),
+    [
+        ("check", "REVOKE UPDATE ON outbox FROM CURRENT_USER"),
+        ("check", "ALTER TABLE outbox ADD CONSTRAINT all_rows CHECK (published_at IS NULL) NOT VALID"),
+        ("XX000", "REVOKE DELETE ON outbox FROM CURRENT_USER"),
+    ],
+)
+def test_an_outage_uses_no_attempt_when_only_parked_rows_are_left(new_rig, database, topic, fault, outage):
+    rig = broken(new_rig, database, topic, fault, 1, 10)
+    turn_until(rig, lambda: len(holds(database)) == len(pending(database)) == 1)
+    attempts = "SELECT attempts FROM relay.outbox_holds"
+    database.execute(RETRY)
+    turn_until(rig, lambda: database.value(attempts) == 2)  # the retrier is connected and knows the topic
+    database.execute(f"{outage}; {RETRY}")
+    with pytest.raises((psycopg.Error, ConfigError)):
+        rig.retrier.step()
+    assert database.value(attempts) == 2
+
+
+def test_a_probe_takes_turns_among_the_holds_of_one_lane(new_rig, database, monkeypatch):
+    monkeypatch.setattr("relay.outbox.retrier.LONGEST_BACKOFF", 0)
+    rig = new_rig(database, topic=unique_name())
+    insert_many(database, 300)
+    rig.worker._courier.connect()
+    lane = rig.worker._courier.outbox.mapping.lane.as_string()
+    database.execute(f"DELETE FROM outbox o WHERE {lane} <> 0")
+    rig.publish()
+    tried, try_heads = [], rig.retrier._try_heads
+    monkeypatch.setattr(rig.retrier, "_try_heads", lambda *a, **k: tried.append(a[2]) or try_heads(*a, **k))
+    rig.run_until(lambda: len(tried) >= 6)
+    assert all(earlier != later for earlier, later in pairwise(tried))
+    assert set(holds(database).values()) == {"waiting"}
 
 
 def test_a_probe_moves_on_from_a_hold_that_cannot_be_tried(new_rig, database, topics):
