@@ -24,6 +24,9 @@ from tests.support.waiting import wait_until
 from tests.support.writers import Writers
 
 FLOOR = "SELECT coalesce(floors[1], 0) FROM relay.outboxes"
+CHECKPOINT = (
+    "SELECT value -> 0, value -> 1 FROM relay.outboxes, jsonb_each(delete_checkpoint -> 'partitions')"
+)
 
 
 def test_a_server_that_is_down_at_start_and_crashes_later(relay, topics, topic):
@@ -99,6 +102,8 @@ def test_an_idle_publisher_writes_no_wal_and_uses_no_transaction_id(relay, topic
         publisher = relay.start("publish", database=database, settings={"outbox": {"topic": topic}})
         insert_many(database, 300)
         wait_until(lambda: database.value(FLOOR) == 300, interval=0.5)
+        # The watch for foreign deletes stores its checkpoint once the statistics show the inserts and marks.
+        wait_until(lambda: database.execute(CHECKPOINT) == [(300, 300)], interval=0.5)
         database.execute("VACUUM", superuser=True)  # or a poll might prune a page
         watch = database.connect(autocommit=True)
         position = "SELECT pg_current_wal_insert_lsn(), pg_snapshot_xmax(pg_current_snapshot())"
