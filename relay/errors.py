@@ -60,6 +60,8 @@ _ROW_DATA = re.compile(
 _REFUSED_VALUE = re.compile(
     r"SQLSTATE 22(?!023)|psycopg\.(errors\.Invalid(Text|Datetime)|errors\.\w+(OutOfRange|Overflow))"
 )
+# From the first quote to the code that ends the text: a long value is cut, and has no closing quote.
+_QUOTED_VALUE = re.compile(r'".*(?= \(SQLSTATE \w{5}\))|".*', re.DOTALL)
 
 
 class RelayError(Exception):
@@ -155,7 +157,7 @@ def describe(error: BaseException) -> str:
 def without_row_data(text: str) -> str:
     """An error's text for a log. PostgreSQL quotes whole rows in an error's detail, and a value that it refuses."""
     text = _ROW_DATA.sub("", text)
-    return re.sub(r'".*"', '"..."', text, flags=re.DOTALL) if _REFUSED_VALUE.search(text) else text
+    return _QUOTED_VALUE.sub('"..."', text) if _REFUSED_VALUE.search(text) else text
 
 
 def _message(error: BaseException) -> str:
