@@ -14,7 +14,7 @@ from psycopg.rows import scalar_row
 from psycopg.types.json import Jsonb
 
 from relay.event import TRACE_HEADERS, Event
-from relay.queries import Queries
+from relay.postgres.queries import Queries
 
 
 def emit(
@@ -62,7 +62,7 @@ async def emit_async(
 
 @cache
 def _call(function: str) -> bytes:
-    return Queries("emit", function=sql.Identifier(*function.rsplit(".", 1)))["call"]
+    return Queries("outbox/emit", function=sql.Identifier(*function.rsplit(".", 1)))["call"]
 
 
 def _values(

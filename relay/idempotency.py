@@ -14,7 +14,7 @@ from psycopg import sql
 from psycopg.rows import tuple_row
 
 from relay.emitter import dump_json
-from relay.queries import Queries
+from relay.postgres.queries import Queries
 
 __all__ = ["KeyInUse", "KeyReused", "Result", "once", "once_async"]
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -8,6 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import servers  # noqa: E402
 from tests.support.databases import Database  # noqa: E402
 from tests.support.runner import Relay  # noqa: E402
+from tests.support.sites import site_of  # noqa: E402
 from tests.support.topics import Topics  # noqa: E402
 
 _started = contextlib.ExitStack()
@@ -112,3 +114,29 @@ def relay(brokers, new_database, topics):
     # Asking for the other two ends the processes before their databases and topics are dropped.
     with contextlib.closing(Relay(brokers)) as relay:
         yield relay
+
+
+@pytest.fixture
+def new_role(new_database):
+    """Makes a role without rights in a database, and returns its name and URL."""
+    made = []
+
+    def create(database):
+        name = f"{database.name}_{len(made)}"
+        database.execute(f"CREATE ROLE {name} LOGIN PASSWORD 'for-tests'", superuser=True)
+        made.append((database, name))
+        url = urlsplit(database.url)
+        return name, url._replace(netloc=f"{name}:for-tests@{url.hostname}:{url.port}").geturl()
+
+    yield create
+    for database, name in made:
+        database.execute(f"DROP OWNED BY {name}; DROP ROLE {name}", superuser=True)
+
+
+@pytest.fixture
+def open_site(brokers, new_database):
+    """A Site in this process. Its keywords are sections of the settings."""
+    with contextlib.ExitStack() as stack:
+        yield lambda database, **sections: stack.enter_context(
+            contextlib.closing(site_of(database, brokers, **sections))
+        )

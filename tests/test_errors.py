@@ -1,7 +1,7 @@
 import psycopg
 import pytest
 
-from relay.errors import describe, without_row_data
+from relay.errors.text import describe, without_row_data
 
 
 @pytest.mark.parametrize(

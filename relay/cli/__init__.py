@@ -7,8 +7,9 @@ from typing import Any
 import click
 import psycopg
 
-from relay.daemon.logs import printable
-from relay.errors import RelayError, Unavailable, describe
+from relay.errors import RelayError, Unavailable
+from relay.errors.text import describe
+from relay.runtime.logs import printable
 
 # In the order of the help text.
 _COMMANDS = {

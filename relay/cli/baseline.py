@@ -5,8 +5,8 @@ import click
 
 from relay.cli.common import DurationType, load_settings
 from relay.cli.output import execute_option, json_option, progress, say, say_json, say_preview
-from relay.database import connect
-from relay.tools.baseline import Baseline, Summary
+from relay.outbox.store.baseline import Baseline, Summary
+from relay.postgres.connection import connect
 
 
 @click.command()

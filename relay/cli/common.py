@@ -7,7 +7,7 @@ import click
 from relay import config
 from relay.config import Settings
 from relay.config.values import parse_duration
-from relay.daemon.logs import configure_logging
+from relay.runtime.logs import configure_logging
 
 
 def load_settings(

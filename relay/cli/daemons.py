@@ -9,16 +9,16 @@ import structlog
 
 from relay.cli.common import DurationType, load_settings
 from relay.config import Settings
-from relay.daemon.supervisor import Supervisor
-from relay.database import connection_parameters
 from relay.errors import ConfigError, RelayError, Unavailable
 from relay.inbox.service import SinkService
-from relay.kafka import Cluster
-from relay.loop import Service
+from relay.kafka.cluster import Cluster
+from relay.maintenance.retention import retention_services
+from relay.maintenance.watch import WatchService
 from relay.outbox.service import OutboxService
+from relay.postgres.connection import connection_parameters
+from relay.runtime.loop import Service
+from relay.runtime.supervisor import Supervisor
 from relay.saga.service import SagaService
-from relay.tools.retention import retention_services
-from relay.tools.watch import WatchService
 
 log = structlog.get_logger()
 

@@ -3,8 +3,8 @@ import click
 from relay.cli.common import load_settings
 from relay.cli.output import exit_for_attention, json_option, say, say_json
 from relay.errors import EXIT_CONFIG, ConfigError
-from relay.tools.doctor import Report, examine
-from relay.tools.doctor.report import AGAIN
+from relay.ops.doctor import Report, examine
+from relay.ops.doctor.report import AGAIN
 
 
 @click.command()

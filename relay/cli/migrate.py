@@ -1,10 +1,10 @@
 import click
 
 from relay.cli.common import load_settings
-from relay.daemon.logs import printable
-from relay.database import connect
-from relay.schema import Step
-from relay.tools.migrate import carry_out, plan
+from relay.ops.migrate import carry_out, plan
+from relay.postgres.connection import connect
+from relay.postgres.migrations import Step
+from relay.runtime.logs import printable
 
 
 @click.command()

@@ -17,12 +17,12 @@ from relay.cli.output import (
     say_table,
 )
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.database import connect
 from relay.errors import RelayError
-from relay.inbox.jumps import accept_arguments, back_arguments
-from relay.inbox.offsets import reset_command
-from relay.kafka import Cluster
-from relay.tools.offsets import Moves, Place, SinkOffsets, describe_moves
+from relay.inbox.consumer.jumps import accept_arguments, back_arguments
+from relay.inbox.consumer.offsets import reset_command
+from relay.kafka.cluster import Cluster
+from relay.ops.offsets import Moves, Place, SinkOffsets, describe_moves
+from relay.postgres.connection import connect
 
 _KAFKA_TIMEOUT = 10.0
 

@@ -13,8 +13,8 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from relay.daemon.logs import printable
 from relay.errors import EXIT_ATTENTION
+from relay.runtime.logs import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 execute_option = click.option(

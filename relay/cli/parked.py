@@ -5,12 +5,12 @@ from typing import Any, BinaryIO
 
 import click
 
-from relay import limits
 from relay.cli.common import load_settings
 from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
-from relay.database import connect
+from relay.config import limits
 from relay.errors import RelayError
-from relay.tools.parked import Entry, Parked
+from relay.ops.parked import Entry, Parked
+from relay.postgres.connection import connect
 
 _SHOWN = 50
 _NONE = "No parked event matches. See `relay parked list`."

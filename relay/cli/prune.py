@@ -8,14 +8,24 @@ import click
 import psycopg
 from rich.markup import escape
 
-from relay import audit
 from relay.cli.common import load_settings
 from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table, span
 from relay.config.values import parse_retention
-from relay.errors import RelayError, Unavailable, describe
-from relay.kafka import Cluster
-from relay.tools.pruning import KEYS, Behind, Keys, Pruner, SinkPruner, Swept, outbox_pruner, saga_pruner
-from relay.tools.site import Site
+from relay.errors import RelayError, Unavailable
+from relay.errors.text import describe
+from relay.kafka.cluster import Cluster
+from relay.maintenance.pruning import (
+    KEYS,
+    Behind,
+    Keys,
+    Pruner,
+    SinkPruner,
+    Swept,
+    outbox_pruner,
+    saga_pruner,
+)
+from relay.maintenance.site import Site
+from relay.postgres import audit
 
 # A running sink passes the ends that were read for it within a batch or two.
 _CATCH_UP = 3.0

@@ -8,7 +8,7 @@ import click
 
 from relay.cli.common import load_settings
 from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
-from relay.database import connect
+from relay.postgres.connection import connect
 from relay.saga.machine import FINISHED, State, Status, current_step
 from relay.saga.repair import Sagas, summary
 from relay.saga.store import Instance

@@ -13,7 +13,7 @@ from relay.cli.common import load_settings
 from relay.cli.output import say
 from relay.config import Settings
 from relay.config.values import parse_retention
-from relay.tools.site import Site, Unreached
+from relay.maintenance.site import Site, Unreached
 
 with_option = click.option(
     "--with",

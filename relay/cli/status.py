@@ -14,12 +14,12 @@ from rich.text import Text
 from relay.cli.common import DurationType
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
 from relay.cli.sites import main_site
-from relay.daemon.logs import printable
 from relay.errors import RelayError
-from relay.kafka import Cluster
-from relay.tools.deletes import Deletes
-from relay.tools.findings import Finding, findings
-from relay.tools.status import Status, read_status
+from relay.kafka.cluster import Cluster
+from relay.ops.findings import Finding, findings
+from relay.ops.status import Status, read_status
+from relay.outbox.store.deletes import Deletes
+from relay.runtime.logs import printable
 
 Reading = tuple[Status, list[Finding]]
 

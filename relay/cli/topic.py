@@ -14,11 +14,11 @@ from relay.cli.output import (
     say_preview,
     say_table,
 )
-from relay.daemon.logs import printable
-from relay.database import connect
-from relay.kafka import Cluster
-from relay.tools.repartition import Repartition
-from relay.tools.topics import TopicState, describe_topics
+from relay.kafka.cluster import Cluster
+from relay.ops.repartition import Repartition
+from relay.ops.topics import TopicState, describe_topics
+from relay.postgres.connection import connect
+from relay.runtime.logs import printable
 
 _MOST_PARTITIONS = 10_000
 

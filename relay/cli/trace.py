@@ -6,8 +6,8 @@ import click
 from relay.cli.common import DurationType
 from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table
 from relay.cli.sites import all_sites, kafka_settings, say_unreached, since_option, text, with_option
-from relay.tools.journey import Journey, Stay
-from relay.tools.trace import Trace, Tracer
+from relay.ops.journey import Journey, Stay
+from relay.ops.trace import Trace, Tracer
 
 
 @click.command()

@@ -15,7 +15,7 @@ from relay.cli.sites import (
     until_option,
     with_option,
 )
-from relay.tools.verify import Report, Scope, Verifier
+from relay.ops.verify import Report, Scope, Verifier
 
 
 @click.command()

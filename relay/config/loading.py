@@ -14,9 +14,9 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from relay import secrets
 from relay.config.model import Settings, SinkSettings
-from relay.errors import ConfigError, describe
+from relay.errors import ConfigError, secrets
+from relay.errors.text import describe
 
 Key = tuple[str, ...]
 

@@ -1,0 +1,1 @@
+"""The sink: from Kafka to a database."""

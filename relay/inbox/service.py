@@ -3,21 +3,21 @@
 import time
 from threading import Event
 
-from relay import metrics
 from relay.config import Settings
-from relay.database import Link
 from relay.errors import ConfigError
-from relay.inbox.handlers import Handler, PythonHandler, SqlHandler
-from relay.inbox.holds import count_holds
-from relay.inbox.member import Member, Reading
-from relay.inbox.offsets import Offsets, is_reset
-from relay.inbox.protocols import group_properties
+from relay.inbox.apply.holds import count_holds
+from relay.inbox.apply.table import sink_queries
+from relay.inbox.consumer.member import Member, Reading
+from relay.inbox.consumer.offsets import Offsets, is_reset
+from relay.inbox.consumer.protocols import group_properties
+from relay.inbox.handlers.code import Handler, PythonHandler, SqlHandler
+from relay.inbox.handlers.upsert import UpsertHandler
 from relay.inbox.sink import Sink
-from relay.inbox.table import sink_queries
-from relay.inbox.upsert import UpsertHandler
-from relay.kafka import Cluster, Partition, partitions_of
-from relay.loop import Loop
-from relay.schema import schema_of
+from relay.kafka.cluster import Cluster, Partition, partitions_of
+from relay.postgres.connection import Link
+from relay.postgres.migrations import schema_of
+from relay.runtime import metrics
+from relay.runtime.loop import Loop
 
 _LAG_INTERVAL = 2.0
 _HOLDS_INTERVAL = 5.0

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from psycopg import sql
 
-from relay.catalog import Table, find_table, has_unique_key, qualify, require_table
 from relay.config import Settings
-from relay.database import Connection
 from relay.errors import ConfigError
-from relay.queries import compose, fragment
-from relay.schema import Step, index_steps, require_migrated
+from relay.postgres.catalog import Table, find_table, has_unique_key, qualify, require_table
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import Step, index_steps, require_migrated
+from relay.postgres.queries import compose, fragment
 
 _KEY = ["consumer_name", "event_id"]
 _TEXT = ("text", "character varying")
@@ -65,23 +65,25 @@ def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
         _check(conn, found)
     table = found or Table(*qualify(conn, settings.inbox.table, "inbox.table"), {})
     present = found.columns if found else ["received_at"]
-    statements = [] if found else [fragment("schema", "create_inbox", table=table.identifier)]
+    statements = [] if found else [fragment("postgres/schema", "create_inbox", table=table.identifier)]
     statements += [_addition(table, name) for name in _COLUMNS if name not in present]
     if found and "id" not in present:
-        statements.append(fragment("schema", "share_sequence", sequence=table.sequence_for("id")))
+        statements.append(fragment("postgres/schema", "share_sequence", sequence=table.sequence_for("id")))
     if statements:
         yield Step(
             f"{'adopted' if found else 'created'} table {table.schema}.{table.name}", tuple(statements)
         )
-    yield from index_steps(conn, table, "unprocessed", fragment("schema", "inbox_index"))
+    yield from index_steps(conn, table, "unprocessed", fragment("postgres/schema", "inbox_index"))
 
 
 def _addition(table: Table, name: str) -> sql.Composed:
     if name == "id":
         sequence = table.sequence_for("id")
         names = {"sequence": sequence, "sequence_name": sql.Literal(sequence.as_string())}
-        return fragment("schema", "add_inbox_id", table=table.identifier, **names)
+        return fragment("postgres/schema", "add_inbox_id", table=table.identifier, **names)
     if name == "processed_at":
-        return fragment("schema", "add_processed_at", table=table.identifier)
+        return fragment("postgres/schema", "add_processed_at", table=table.identifier)
     kind = compose(_COLUMNS[name][0] + (" DEFAULT now()" if name == "received_at" else ""))
-    return fragment("schema", "add_column", table=table.identifier, column=sql.Identifier(name), type=kind)
+    return fragment(
+        "postgres/schema", "add_column", table=table.identifier, column=sql.Identifier(name), type=kind
+    )

@@ -12,18 +12,18 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
-from relay.inbox.apply import Outcome
-from relay.inbox.blame import names_of
-from relay.inbox.handlers import Handler
-from relay.inbox.member import Member, Reading
-from relay.inbox.offsets import Position
-from relay.inbox.protocols import half_poll_interval
-from relay.inbox.records import Received
-from relay.inbox.report import observe_ages
-from relay.inbox.transactions import Batch, OffsetsMoved, Undecided
-from relay.inbox.writer import TopicReplaced, Writer, Written
-from relay.kafka import Cluster, Partition
-from relay.loop import Outage
+from relay.inbox.apply.applier import Outcome
+from relay.inbox.apply.blame import names_of
+from relay.inbox.apply.report import observe_ages
+from relay.inbox.apply.transactions import Batch, OffsetsMoved, Undecided
+from relay.inbox.apply.writer import TopicReplaced, Writer, Written
+from relay.inbox.consumer.member import Member, Reading
+from relay.inbox.consumer.offsets import Position
+from relay.inbox.consumer.protocols import half_poll_interval
+from relay.inbox.consumer.records import Received
+from relay.inbox.handlers.code import Handler
+from relay.kafka.cluster import Cluster, Partition
+from relay.runtime.loop import Outage
 
 log = structlog.get_logger()
 

@@ -1,0 +1,1 @@
+"""The publisher: from the outbox table to Kafka."""

@@ -7,19 +7,19 @@ from threading import Event
 
 import structlog
 
-from relay import metrics
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.database import Connection
 from relay.errors import KafkaUnavailable
-from relay.outbox.floor import Lift
-from relay.outbox.producer import RoundProducer
-from relay.outbox.rehearsal import LostConnections, Rehearsal
-from relay.outbox.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
-from relay.outbox.routes import Pin, Routes
-from relay.outbox.settlement import SettlementHealth
-from relay.outbox.table import OutboxLink
-from relay.outbox.wire import Encoder, Row, Stop, aggregate_of
+from relay.outbox.delivery.encoder import Encoder, Row, Stop, aggregate_of
+from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.delivery.rounds import Delivery, SizeLimits, first_stops, send_in_rounds
+from relay.outbox.delivery.routes import Pin, Routes
+from relay.outbox.store.floors import Lift
+from relay.outbox.store.rehearsal import LostConnections, Rehearsal
+from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.store.table import OutboxLink
+from relay.postgres.connection import Connection
+from relay.runtime import metrics
 
 log = structlog.get_logger()
 

@@ -7,15 +7,15 @@ from threading import Event
 from psycopg.errors import LockNotAvailable, QueryCanceled
 
 from relay.config import Settings
-from relay.database import SESSION, Connection
 from relay.outbox.courier import Courier, NewTopics
-from relay.outbox.mapping import LANES
-from relay.outbox.routes import Routes
-from relay.outbox.settlement import SettlementHealth
-from relay.outbox.table import BACKLOG_LANES, LIGHT_BYTES, Unreadable
-from relay.outbox.unreadable import read_oldest
-from relay.outbox.wire import Row, Stop
-from relay.pipeline import Statement
+from relay.outbox.delivery.encoder import Row, Stop
+from relay.outbox.delivery.routes import Routes
+from relay.outbox.store.mapping import LANES
+from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.store.table import BACKLOG_LANES, LIGHT_BYTES, Unreadable
+from relay.outbox.store.unreadable import read_oldest
+from relay.postgres.connection import SESSION, Connection
+from relay.postgres.pipeline import Statement
 
 _BUSY_POLL = 0.002
 _IDLE_POLL = 0.1

@@ -11,17 +11,17 @@ from threading import Event
 import psycopg
 import structlog
 
-from relay import metrics
 from relay.config import Settings
-from relay.database import Connection
 from relay.errors import KafkaUnavailable, Unavailable
-from relay.loop import LONGEST_BACKOFF, jittered
 from relay.outbox.courier import Courier, NewTopics
-from relay.outbox.rounds import Delivery
-from relay.outbox.routes import Routes
-from relay.outbox.settlement import SettlementHealth
-from relay.outbox.unreadable import read_heads
-from relay.outbox.wire import Partition
+from relay.outbox.delivery.encoder import Partition
+from relay.outbox.delivery.rounds import Delivery
+from relay.outbox.delivery.routes import Routes
+from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.store.unreadable import read_heads
+from relay.postgres.connection import Connection
+from relay.runtime import metrics
+from relay.runtime.loop import LONGEST_BACKOFF, jittered
 
 log = structlog.get_logger()
 

@@ -7,18 +7,18 @@ from threading import Event
 
 import structlog
 
-from relay import metrics
-from relay.arrays import integers
 from relay.config import Settings
-from relay.database import Connection
-from relay.kafka import Cluster
-from relay.loop import Loop
-from relay.outbox.floor import Floors
+from relay.kafka.cluster import Cluster
+from relay.outbox.delivery.routes import Routes
 from relay.outbox.publisher import Pace, Publisher
 from relay.outbox.retrier import Retrier
-from relay.outbox.routes import Routes
-from relay.outbox.settlement import SettlementHealth
-from relay.outbox.table import Outbox, OutboxLink
+from relay.outbox.store.floors import Floors
+from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.store.table import Outbox, OutboxLink
+from relay.postgres.arrays import integers
+from relay.postgres.connection import Connection
+from relay.runtime import metrics
+from relay.runtime.loop import Loop
 
 log = structlog.get_logger()
 

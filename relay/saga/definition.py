@@ -14,7 +14,7 @@ from psycopg import sql
 
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.emitter import dump_json
-from relay.queries import Queries
+from relay.postgres.queries import Queries
 
 _ID_BYTES = 255
 _MOST_STEPS = 100
@@ -123,7 +123,7 @@ class Saga:
             raise ValueError(
                 f"a saga's data is a dict, which replies add to, and not a {type(data).__name__}"
             )
-        return Queries("saga", schema=sql.Identifier(schema))["start"], {
+        return Queries("saga/saga", schema=sql.Identifier(schema))["start"], {
             "saga": self.name,
             "saga_id": str(saga_id),
             "definition": self._json,

@@ -8,22 +8,23 @@ import psycopg
 import structlog
 from psycopg import sql
 
-from relay import metrics
 from relay.config import Settings
-from relay.database import Connection
 from relay.emitter import dump_json
-from relay.errors import BadEvent, ConfigError, describe
+from relay.errors import BadEvent, ConfigError
+from relay.errors.text import describe
 from relay.event import Event
-from relay.inbox import formats
-from relay.inbox.handlers import PythonHandler
-from relay.inbox.records import Received
-from relay.outbox.setup import map_outbox
-from relay.queries import Queries
+from relay.formats import envelopes as formats
+from relay.inbox.consumer.records import Received
+from relay.inbox.handlers.code import PythonHandler
+from relay.outbox.store.setup import map_outbox
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import require_migrated, schema_of
+from relay.postgres.queries import Queries
+from relay.runtime import metrics
 from relay.saga import machine
 from relay.saga.contract import AGGREGATE_TYPE, Reply, Request, idempotency_key
 from relay.saga.machine import FINISHED, State, Transition
 from relay.saga.store import Instance, Store
-from relay.schema import require_migrated, schema_of
 
 log = structlog.get_logger()
 
@@ -52,11 +53,13 @@ class Orchestrator(PythonHandler):
                 f"Run `ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text`, "
                 "then `relay migrate`."
             )
-        functions: dict[str, str] = dict(conn.run(Queries("schema", schema=schema)["emit_functions"]))
+        functions: dict[str, str] = dict(
+            conn.run(Queries("postgres/schema", schema=schema)["emit_functions"])
+        )
         if outbox.name not in functions:
             raise ConfigError(f"Sagas need the outbox {outbox.name} set up. Run `relay migrate`.")
         emit = sql.Identifier(database.schema_name, functions[outbox.name])
-        self._send = Queries("saga", schema=schema, emit=emit)["send"]
+        self._send = Queries("saga/saga", schema=schema, emit=emit)["send"]
 
     def check_payload(self, event: Received) -> None:
         super().check_payload(event)

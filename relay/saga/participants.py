@@ -9,9 +9,11 @@ import psycopg
 import structlog
 
 from relay.emitter import emit
-from relay.errors import BadEvent, Unavailable, describe, is_outage
+from relay.errors import BadEvent, Unavailable
+from relay.errors.text import describe
 from relay.event import Event
 from relay.idempotency import KeyInUse, once
+from relay.postgres.errors import is_outage
 from relay.saga.contract import AGGREGATE_TYPE, REPLY_TYPE, Address, Request
 
 log = structlog.get_logger()

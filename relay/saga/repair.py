@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from relay import audit
 from relay.config import DatabaseSettings
-from relay.database import Connection, opening
 from relay.errors import RelayError
+from relay.postgres import audit
+from relay.postgres.connection import Connection, opening
+from relay.postgres.migrations import require_migrated
 from relay.saga import machine
 from relay.saga.machine import Transition
 from relay.saga.store import Instance, Store
-from relay.schema import require_migrated
 
 _TIMELINE = ("at", "what", "step", "action", "attempt", "detail")
 

@@ -5,12 +5,13 @@ from datetime import datetime
 
 import structlog
 
-from relay import metrics
 from relay.config import Settings
-from relay.database import Connection, Link, opening
-from relay.errors import Unavailable, describe
+from relay.errors import Unavailable
+from relay.errors.text import describe
 from relay.inbox.service import SinkService
-from relay.kafka import Cluster
+from relay.kafka.cluster import Cluster
+from relay.postgres.connection import Connection, Link, opening
+from relay.runtime import metrics
 from relay.saga.machine import FINISHED
 from relay.saga.orchestrator import Orchestrator
 from relay.saga.store import Instance, OpenCount

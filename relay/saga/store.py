@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from relay.config import DatabaseSettings
-from relay.database import Connection
 from relay.emitter import dump_json
-from relay.queries import Queries, fragment
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import schema_of
+from relay.postgres.queries import Queries, fragment
 from relay.saga.definition import Saga, from_stored
 from relay.saga.machine import FINISHED, State, Transition
-from relay.schema import schema_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class OpenCount(NamedTuple):
 
 class Store:
     def __init__(self, settings: DatabaseSettings) -> None:
-        self.queries = Queries("saga", schema=schema_of(settings), columns=fragment("saga", "columns"))
+        self.queries = Queries(
+            "saga/saga", schema=schema_of(settings), columns=fragment("saga/saga", "columns")
+        )
 
     def find(self, conn: Connection, saga_id: str, saga: str | None) -> list[Instance]:
         """Without a name, the sagas of every name that have this id."""

@@ -1,4 +1,4 @@
--- What relay.tools.deletes needs to notice rows that were deleted before they were sent.
+-- What the relay needs to notice rows that were deleted before they were sent.
 -- own_deletes counts the rows that retention and `relay baseline` deleted, foreign_deletes those that seem lost,
 -- and delete_checkpoint holds the table's statistics as they were last judged.
 ALTER TABLE {schema}.outboxes

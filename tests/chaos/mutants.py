@@ -2,12 +2,12 @@
 
 import sys
 
-from relay import queries
 from relay.cli import main
-from relay.inbox import member
-from relay.inbox.table import Inbox
-from relay.outbox.producer import RoundProducer
-from relay.outbox.table import Outbox
+from relay.inbox.apply.table import Inbox
+from relay.inbox.consumer import member
+from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.store.table import Outbox
+from relay.postgres import queries
 
 
 def _rewrite(file, name, old, new):
@@ -23,8 +23,8 @@ def mark_before_acknowledgement():
 
 def no_lane_lock():
     """Rows are locked instead, as in most pollers."""
-    _rewrite("outbox", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
-    _rewrite("outbox", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
+    _rewrite("outbox/lanes", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
+    _rewrite("outbox/lanes", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
     Outbox.locked = lambda *_: []
 
 
@@ -35,7 +35,7 @@ def no_dedup():
 
 def no_hold():
     """Only the parked row itself stays behind."""
-    _rewrite("outbox", "unheld", "h.hold = {hold}", "h.hold = {hold} AND h.head = {order}")
+    _rewrite("outbox/lanes", "unheld", "h.hold = {hold}", "h.hold = {hold} AND h.head = {order}")
 
 
 def reads_aborted_transactions():

@@ -5,7 +5,7 @@ import subprocess
 
 from prometheus_client import REGISTRY
 
-from relay import metrics
+from relay.runtime import metrics
 from tests.support.runner import ROOT
 
 CHART = ROOT / "helm/outbox-relay"

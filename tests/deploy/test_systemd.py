@@ -15,7 +15,7 @@ UNIT = ROOT / "systemd/relay@.service"
 
 # A stall is otherwise declared after no less than 90 s.
 IMPATIENT = """
-from relay.daemon import supervisor
+from relay.runtime import supervisor
 supervisor._SHORTEST_STALL = 0
 from relay.cli import main
 main()

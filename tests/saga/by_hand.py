@@ -3,7 +3,7 @@
 import json
 
 from relay import Event, config
-from relay.database import connect
+from relay.postgres.connection import connect
 from relay.saga import Declined, Saga, Step, participant
 from relay.saga.orchestrator import Orchestrator
 

@@ -5,8 +5,8 @@ import psycopg
 import pytest
 
 import relay
-from relay.database import connect
 from relay.errors import BadEvent, ConfigError
+from relay.postgres.connection import connect
 from relay.saga import Saga, Step, participant
 from tests.saga.by_hand import Desk, checkout, handle
 from tests.support.waiting import wait_until

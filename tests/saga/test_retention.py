@@ -4,8 +4,7 @@ import json
 import tomllib
 
 from relay.saga import Saga, Step
-from tests.adoption.conftest import new_role  # noqa: F401
-from tests.adoption.helpers import findings
+from tests.support.adoption import findings
 from tests.support.topics import unique_name
 
 IDS = "SELECT saga_id FROM relay.saga_instance ORDER BY 1"
@@ -58,7 +57,7 @@ def test_the_orchestrator_prunes_with_the_printed_right_and_parks_a_late_reply(
     topics,
     topic,
     brokers,
-    new_role,  # noqa: F811
+    new_role,
 ):
     add_sagas(database, topic)
     _, url = new_role(database)

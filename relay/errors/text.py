@@ -1,0 +1,49 @@
+"""Turns an error into text that is safe to store, print and log."""
+
+import re
+
+import psycopg
+
+from relay.errors import BadEvent, KafkaUnavailable, RelayError
+from relay.errors.secrets import redact
+
+_LONGEST_DESCRIPTION = 2000
+
+_ROW_DATA = re.compile(
+    r"\s*(?:DETAIL:|CONTEXT:|\[SQL:).*?(?=( \(SQLSTATE \w{5}\)( \(at \S+\))?)?\s*\Z)", re.DOTALL
+)
+_REFUSED_VALUE = re.compile(
+    r"SQLSTATE 22(?!023)|psycopg\.(errors\.Invalid(Text|Datetime)|errors\.\w+(OutOfRange|Overflow))"
+)
+# From the first quote to the code that ends the text: a long value is cut, and has no closing quote.
+_QUOTED_VALUE = re.compile(r'".*(?= \(SQLSTATE \w{5}\))|".*', re.DOTALL)
+
+
+def describe(error: BaseException) -> str:
+    """One bounded line without secrets, which PostgreSQL can always store."""
+    if isinstance(error, RelayError | BadEvent | KafkaUnavailable):
+        text = str(error)
+    elif isinstance(error, psycopg.Error) and error.diag.message_primary:
+        detail = error.diag.message_detail and f"DETAIL: {error.diag.message_detail}"
+        parts = (error.diag.message_primary, error.diag.message_hint, detail)
+        text = (
+            redact(" ".join(filter(None, parts)))[: _LONGEST_DESCRIPTION - 20]
+            + f" (SQLSTATE {error.sqlstate})"
+        )
+    else:
+        text = f"{type(error).__name__}: {redact(_message(error))}"
+    line = " ".join(text.split())[:_LONGEST_DESCRIPTION]
+    return line.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def without_row_data(text: str) -> str:
+    """An error's text for a log. PostgreSQL quotes whole rows in an error's detail, and a value that it refuses."""
+    text = _ROW_DATA.sub("", text)
+    return _QUOTED_VALUE.sub('"..."', text) if _REFUSED_VALUE.search(text) else text
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # a handler's own class
+        return "(no message)"

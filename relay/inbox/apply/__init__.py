@@ -1,0 +1,1 @@
+"""A sink's transaction: dedup, the handler's call, holds and offsets."""

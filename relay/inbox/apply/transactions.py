@@ -1,0 +1,187 @@
+"""A sink's three kinds of transaction: a batch, a round of retries, and a witness's trial."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psycopg
+
+from relay.config import Settings
+from relay.errors import ConfigError, Unavailable
+from relay.errors.text import describe
+from relay.inbox.apply.applier import Applier, Outcome, StartAgain
+from relay.inbox.apply.blame import Blame, Failure
+from relay.inbox.apply.calls import CallJournal
+from relay.inbox.apply.collisions import ID_COLLISION
+from relay.inbox.apply.holds import Holds
+from relay.inbox.apply.report import report
+from relay.inbox.apply.table import sink_queries
+from relay.inbox.apply.witnesses import Witnesses
+from relay.inbox.consumer.offsets import Position
+from relay.inbox.consumer.records import Reader, Received
+from relay.inbox.handlers.code import Handler, PythonHandler
+from relay.inbox.setup import open_inbox
+from relay.kafka.cluster import Cluster, Partition, partition_columns
+from relay.postgres.arrays import integers
+from relay.postgres.connection import Connection, opening
+from relay.runtime import metrics
+
+
+class OffsetsMoved(Exception):
+    """The database is not where the sink left it: another member wrote, a commit was in doubt, or it was restored."""
+
+
+class Undecided(Exception):
+    """An event fails and no other succeeds, so for now it is an outage."""
+
+    def __init__(self, suspect: Received, failure: Failure) -> None:
+        self.suspect, self.cause = suspect, failure.cause
+
+
+class _RollBack(Exception):
+    pass
+
+
+@dataclass
+class Batch:
+    """Fetched events, and the stretch of each partition that they come from."""
+
+    events: list[Received]
+    starts: dict[Partition, Position]  # what the database should hold now
+    ends: dict[Partition, int]  # past the last event, and past any transaction marker after it
+    unfetched: Mapping[Partition, int] = field(default_factory=dict)  # where each goes on, if no more fits
+
+    def offsets_after(self, count: int) -> dict[Partition, int]:
+        """Where each partition stands once the first `count` events are done."""
+        return self.ends | {(e.topic, e.partition): e.offset for e in reversed(self.events[count:])}
+
+
+class Transactions:
+    """One worker's. It outlives its connections, and `prepare` comes first on each."""
+
+    def __init__(self, settings: Settings, sink: str, handler: Handler | None, cluster: Cluster) -> None:
+        self._settings, self._name, self._handler = settings, sink, handler
+        self._sink = own = settings.sinks[sink]
+        self._begin = opening(own.handler_timeout, lock=min(own.handler_timeout / 2, 5))
+        self.reader, self._blame = Reader(own), Blame()
+        self._journal = CallJournal(settings, sink, self._blame)
+        self._witnesses = Witnesses(settings, cluster, self.reader, self._blame)
+        self._begun_retries: list[bytes] = []
+        self.abandoned = False  # set from another thread: the batch in hand is not to be committed
+
+    def prepare(self, conn: Connection) -> None:
+        """Raises ConfigError if the sink cannot work on this database."""
+        self._queries = sink_queries(self._settings, self._name, open_inbox(conn, self._settings))
+        self.applier = Applier(self._sink, self._queries, self.reader, self._handler, self._blame)
+        self._holds = Holds(self._queries, self.reader, self._settings.retry, self._blame)
+        with conn.atomic(self._begin):
+            try:
+                self.applier.inbox.insert(conn, [])
+                self._advance(conn, {})
+            except psycopg.ProgrammingError as error:
+                raise ConfigError(
+                    f"Sink {self._name}: {describe(error)}. `relay doctor` prints the fix."
+                ) from None
+            if self._handler:
+                self._handler.check(conn)
+            elif self._sink.model_fields_set <= {"topics"} and conn.value(self._queries["had_handler"]):
+                raise ConfigError(
+                    f"Sink {self._name} has run with a handler, which would never get the events stored now. "
+                    "Start it with the settings that name the handler. To store its events from now on, "
+                    f'set sinks.{self._name}.format = "json".'
+                )
+
+    def look_for_crashes(self, conn: Connection) -> None:
+        """Follows each assignment. Only a Python handler can kill the process."""
+        if isinstance(self._handler, PythonHandler):
+            self._journal.load(conn)
+
+    def write(self, conn: Connection, batch: Batch, most: int, out_of_time: Callable[[], bool]) -> Outcome:
+        """Commits the start of the batch, at most `most` events. Raises Undecided if not even one can be."""
+        events, began, examined = self._journal.limit(batch.events[:most]), time.monotonic(), set()
+        while True:
+            outcome = self._write_once(conn, batch, events, out_of_time)
+            if outcome.count or not (suspect := outcome.suspect):
+                return outcome
+            if suspect in examined or not (
+                self._find_witness(conn, suspect, batch) or self._blame.give_turn(suspect, began)
+            ):
+                self._journal.begin(conn, [])
+                raise Undecided(suspect, self._blame.failure_of(suspect))
+            examined.add(suspect)
+
+    def _write_once(
+        self, conn: Connection, batch: Batch, events: list[Received], out_of_time: Callable[[], bool]
+    ) -> Outcome:
+        """One transaction: the dedup records, the effects, the events set aside and the offsets."""
+        while True:
+            self._journal.begin(conn, events if events and self._blame.may_try(events[0]) else [])
+            with suppress(StartAgain), conn.atomic(self._begin):
+                self._lock_offsets(conn, batch.starts)
+                if self._sink.on_id_collision == "park":
+                    self.applier.rename_collisions(conn, events)
+                known, holds = self._holds.lock(conn, events)
+                outcome = self.applier.apply(conn, events, known, set(holds), out_of_time)
+                if outcome.suspect and not outcome.count:
+                    return outcome
+                stopped = self._holds.set_aside(conn, outcome.aside, holds) if outcome.aside else []
+                if self.abandoned:
+                    raise Unavailable("the sink is stopping")
+                committing, done = time.monotonic(), events[: outcome.count]
+                self._journal.finish(conn, done)
+                self._advance(conn, batch.offsets_after(outcome.count))
+                break
+        metrics.COMMIT_TIME.observe(self._name, [time.monotonic() - committing])
+        metrics.ID_COLLISIONS.labels(self._name).inc(sum(e.problem == ID_COLLISION for e in outcome.aside))
+        self._journal.committed(done)
+        self._committed(outcome, done, stopped)
+        return outcome
+
+    def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> Outcome | None:
+        """Tries the holds that are due, at most `most` events. Returns None if none was due."""
+        if self._begun_retries:  # they failed, but this process is alive
+            self._holds.put_off(conn, self._begun_retries)
+            self._begun_retries = []
+        due = self._begun_retries = self._holds.begin_retries(conn, most)
+        if not due:
+            return None
+        while True:
+            with suppress(StartAgain), conn.atomic(self._begin):
+                retried = self._holds.retry(
+                    conn, self.applier, due, most, self._sink.batch_bytes, out_of_time
+                )
+                break
+        self._begun_retries = []
+        self._committed(*retried)
+        return retried.outcome
+
+    def _find_witness(self, conn: Connection, suspect: Received, batch: Batch) -> bool:
+        """Whether another aggregate's event succeeds. Nothing of it is kept: its offset comes after the suspect's."""
+        wanted = self.applier.is_wanted
+        for candidate in self._witnesses.candidates(suspect, batch.events, batch.unfetched, wanted):
+            if isinstance(self._handler, PythonHandler):
+                self._journal.keep_watching()
+            self._journal.begin(conn, [candidate])
+            with suppress(_RollBack), conn.atomic(self._begin):
+                known, holds = self._holds.lock(conn, [candidate])
+                if not holds and candidate.id not in known and self.applier.try_as_witness(conn, candidate):
+                    self._witnesses.proven = candidate
+                raise _RollBack
+            if self._witnesses.proven:
+                return True
+        return False
+
+    def _committed(self, outcome: Outcome, done: list[Received], stopped: list[Received]) -> None:
+        waiting = {event for event in stopped if self._blame.must_wait(event)}
+        report(self._name, outcome, [event for event in stopped if event not in waiting], list(waiting))
+        self._blame.committed(done, outcome.applied)
+
+    def _lock_offsets(self, conn: Connection, starts: dict[Partition, Position]) -> None:
+        rows = conn.run(self._queries["lock_offsets"], **partition_columns(starts))
+        if {row[:2]: row[2:] for row in rows} != {p: start[:2] for p, start in starts.items()}:
+            raise OffsetsMoved
+
+    def _advance(self, conn: Connection, offsets: dict[Partition, int]) -> None:
+        columns = partition_columns(offsets)
+        conn.run(self._queries["advance_offsets"], **columns, offsets=integers(offsets.values()))

@@ -1,0 +1,78 @@
+"""Chooses other aggregates' events to try beside a suspect, so that it can be told from an outage."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+
+from relay.config import Settings
+from relay.inbox.apply.blame import Blame
+from relay.inbox.consumer.records import Reader, Received
+from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.scanner import scan
+
+_SCAN_TIME = 1.0
+_MOST_REMEMBERED = 200_000
+
+
+class Witnesses:
+    """One worker's. A candidate is its aggregate's next event, so the handler sees nothing out of order."""
+
+    def __init__(self, settings: Settings, cluster: Cluster, reader: Reader, blame: Blame) -> None:
+        self._settings, self._cluster, self._reader, self._blame = settings, cluster, reader, blame
+        self.proven: Received | None = None  # the last that succeeded, which serves until it is applied
+        self._scanned_to: dict[Partition, int] = {}
+        self._scanned_holds: set[int] = set()
+
+    def candidates(
+        self,
+        suspect: Received,
+        batch: list[Received],
+        unfetched: Mapping[Partition, int],
+        is_wanted: Callable[[Received], bool],
+    ) -> Iterator[Received]:
+        """A few, and others each time. `unfetched` is where each partition goes on, if the batch is full."""
+        if proven := self.proven:
+            self.proven = None
+            yield proven
+        heads: dict[bytes, Received] = {}
+        for event in filter(is_wanted, batch):
+            heads.setdefault(self._reader.hold_of(event), event)
+        # At random, because bad events come in runs.
+        eligible = [event for event in heads.values() if self._is_eligible(event, suspect)]
+        yield from random.sample(eligible, min(len(eligible), 2))
+        if unfetched and (found := self._look_ahead(suspect, heads, unfetched, is_wanted)):
+            yield found
+
+    def _is_eligible(self, event: Received, suspect: Received) -> bool:
+        """One that failed too gets its next turn after the suspect has had one."""
+        return not event.problem and self._blame.failed_at(event) < self._blame.failed_at(suspect)
+
+    def _look_ahead(
+        self,
+        suspect: Received,
+        heads: Mapping[bytes, Received],
+        unfetched: Mapping[Partition, int],
+        is_wanted: Callable[[Received], bool],
+    ) -> Received | None:
+        """Reads on past the batch for a moment, from where it last stopped, and returns the farthest candidate."""
+        starts = {p: max(offset, self._scanned_to.get(p, 0)) for p, offset in unfetched.items()}
+        stretches = {p: range(starts[p], end) for p, end in self._cluster.end_offsets(starts).items()}
+        found, deadline = None, None
+        with closing(scan(self._settings, stretches)) as records:
+            for r in records:
+                position = (r.topic, r.partition, r.offset, r.timestamp)
+                event = self._reader.read(*position, r.key, r.value, r.raw_headers)
+                self._scanned_to[r.topic, r.partition] = r.offset + 1
+                hold = self._reader.hold_of(event)
+                if is_wanted(event) and hold not in heads and hash(hold) not in self._scanned_holds:
+                    self._scanned_holds.add(hash(hold))
+                    found = event if self._is_eligible(event, suspect) else found
+                deadline = deadline or time.monotonic() + _SCAN_TIME
+                if time.monotonic() > deadline:
+                    break
+            else:
+                self._scanned_to, self._scanned_holds = {}, set()
+        if len(self._scanned_holds) > _MOST_REMEMBERED:
+            self._scanned_holds.clear()
+        return found

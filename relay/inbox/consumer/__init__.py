@@ -1,0 +1,1 @@
+"""A sink's side of Kafka: group membership, positions and records."""

@@ -1,0 +1,1 @@
+"""What a sink does with a new event."""

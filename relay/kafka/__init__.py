@@ -1,0 +1,1 @@
+"""Kafka: clients, cluster metadata, consumer groups and reading a topic."""

@@ -1,0 +1,185 @@
+"""Questions about topics, offsets and groups. Each has a deadline."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from confluent_kafka import (
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from relay.config import Settings
+from relay.errors import KafkaUnavailable, secrets
+from relay.kafka.clients import REQUEST_TIMEOUT, build_client, client_properties, explain
+
+T = TypeVar("T")
+Partition = tuple[str, int]
+
+_COORDINATOR = Path(__file__).with_name("coordinator.py")
+_START_TIMEOUT = 5.0  # for an interpreter, on a busy machine
+
+
+@dataclass(frozen=True)
+class TopicInfo:
+    id: str = ""
+    partitions: int = 0
+    leaderless: frozenset[int] = frozenset()
+    error: str | None = None  # why the topic cannot be used: it is missing, or forbidden
+    missing: bool = False
+
+
+class Cluster:
+    """Safe to share between threads. A failed request raises KafkaUnavailable and renews the client."""
+
+    def __init__(self, settings: Settings, timeout: float = REQUEST_TIMEOUT) -> None:
+        self.timeout = timeout
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._admin: AdminClient | None = None
+        self._causes: list[str] = []
+
+    @property
+    def admin(self) -> AdminClient:
+        with self._lock:
+            if self._admin is None:
+                causes = self._causes = []
+
+                def note(error: KafkaError) -> None:
+                    if error.code() != KafkaError._ALL_BROKERS_DOWN:
+                        causes[:] = [explain(error)]
+
+                required = {"error_cb": note, "allow.auto.create.topics": False}
+                self._admin = build_client(AdminClient, self._settings, required)
+            return self._admin
+
+    def ask(self, request: Callable[[AdminClient], T]) -> T:
+        admin = self.admin
+        try:
+            admin.poll(0)
+            return request(admin)
+        except (KafkaException, TimeoutError) as error:
+            admin.poll(0)
+            reason = explain(error.args[0]) if isinstance(error, KafkaException) else "no answer"
+            causes = self._causes
+            with self._lock:
+                if self._admin is admin:
+                    self._admin = None
+            raise KafkaUnavailable("; ".join([f"Kafka: {reason}", *causes])) from None
+
+    def ask_coordinator(self, call: str, **arguments: object) -> Any:
+        """Runs a function of `coordinator` in a child process. No request about a group may go through `ask`."""
+        _ = self.admin  # bad properties raise ConfigError here, where the child would only fail
+        properties = client_properties(self._settings, {"allow.auto.create.topics": False})
+        tokens = properties.pop("oauth_cb", None)
+        request = {"call": call, "arguments": arguments, "timeout": self.timeout, "properties": properties}
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", _COORDINATOR],
+                input=json.dumps({**request, "token": tokens and tokens("")}).encode(),
+                capture_output=True,
+                timeout=self.timeout + _START_TIMEOUT,
+                start_new_session=True,  # Ctrl-C is for the command to handle
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise KafkaUnavailable("Kafka: no answer from a group's coordinator") from None
+        if child.returncode:
+            last_words = secrets.redact(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+            raise KafkaUnavailable(
+                f"Kafka: the client that asked a group's coordinator ended with {child.returncode}: {last_words}"
+            )
+        reply = json.loads(child.stdout)
+        if errors := reply.get("errors"):
+            raise KafkaUnavailable("Kafka: " + "; ".join(explain(KafkaError(*error)) for error in errors))
+        return reply["answer"]
+
+    def answer(self, future: Future[T]) -> T:
+        return future.result(self.timeout + 1)
+
+    def ping(self) -> None:
+        self.ask(lambda admin: self.answer(admin.describe_cluster(request_timeout=self.timeout)))
+
+    def topic_names(self) -> list[str]:
+        return list(self.ask(lambda admin: admin.list_topics(timeout=self.timeout)).topics)
+
+    def describe(self, topics: Iterable[str]) -> dict[str, TopicInfo]:
+        def request(admin: AdminClient) -> dict[str, TopicInfo]:
+            futures = admin.describe_topics(TopicCollection(names), request_timeout=self.timeout)
+            return {name: self._topic_info(name, future) for name, future in futures.items()}
+
+        names = sorted(set(topics))
+        return self.ask(request) if names else {}
+
+    def _topic_info(self, name: str, future: Future[Any]) -> TopicInfo:
+        try:
+            topic = self.answer(future)
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                return TopicInfo(error=f"topic {name} does not exist", missing=True)
+            if error.args[0].code() < 0:  # the client's own codes: no broker answered
+                raise
+            return TopicInfo(error=f"topic {name}: {explain(error.args[0])}")
+        leaderless = frozenset(p.id for p in topic.partitions if p.leader is None or p.leader.id < 0)
+        return TopicInfo(str(topic.topic_id), len(topic.partitions), leaderless)
+
+    def offsets(
+        self, partitions: Collection[Partition], spec: Any, *, committed: bool = False
+    ) -> dict[Partition, int]:
+        """`spec` is an OffsetSpec. With `committed`, the end stops at the first open transaction."""
+
+        def request(admin: AdminClient) -> dict[Partition, int]:
+            futures = admin.list_offsets(
+                {TopicPartition(*partition): spec for partition in partitions},
+                isolation_level=IsolationLevel.READ_COMMITTED
+                if committed
+                else IsolationLevel.READ_UNCOMMITTED,
+                request_timeout=self.timeout,
+            )
+            return {(p.topic, p.partition): self.answer(future).offset for p, future in futures.items()}
+
+        return self.ask(request) if partitions else {}
+
+    def start_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return self.offsets(partitions, OffsetSpec.earliest())
+
+    def end_offsets(
+        self, partitions: Collection[Partition], *, committed: bool = True
+    ) -> dict[Partition, int]:
+        return self.offsets(partitions, OffsetSpec.latest(), committed=committed)
+
+    def group_offsets(self, group: str, partitions: Collection[Partition]) -> dict[Partition, TopicPartition]:
+        """Asks through a consumer that never joins, which is safe in this process: see relay.kafka.coordinator."""
+        if not partitions:
+            return {}
+        required = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+        with closing(build_client(Consumer, self._settings, required)) as consumer:
+            try:
+                found = consumer.committed([TopicPartition(*p) for p in partitions], self.timeout)
+            except KafkaException as error:
+                raise KafkaUnavailable(f"Kafka: group {group}: {explain(error.args[0])}") from None
+        for partition in found:
+            if partition.error is not None:
+                raise KafkaUnavailable(f"Kafka: group {group}: {explain(partition.error)}")
+        return {(p.topic, p.partition): p for p in found if p.offset >= 0}
+
+
+def partitions_of(topics: Mapping[str, TopicInfo]) -> list[Partition]:
+    return [(name, number) for name, info in topics.items() for number in range(info.partitions)]
+
+
+def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
+    """As the two parallel arrays that a query takes."""
+    return {"topics": [topic for topic, _ in partitions], "partitions": [number for _, number in partitions]}

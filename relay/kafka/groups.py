@@ -1,0 +1,65 @@
+"""The consumer groups that read a topic, as Kafka knows them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+
+from relay.kafka.cluster import Cluster, Partition
+
+_GROUPS_AT_ONCE = 200
+_SETTLED = ("STABLE", "EMPTY", "DEAD")
+
+
+@dataclass(frozen=True)
+class Reader:
+    group: str
+    members: int
+    rebalancing: bool
+    assigned: frozenset[int]
+    offsets: Mapping[int, int]
+
+    def behind(self, starts: Mapping[Partition, int], ends: Mapping[Partition, int]) -> int:
+        """Records that retention has removed can no longer be read late, so they do not count."""
+        return sum(max(end - max(self.offsets.get(p[1], 0), starts[p]), 0) for p, end in ends.items())
+
+    def has_taken_up(self, partitions: int) -> bool:
+        """A consumer that starts new partitions at their end loses what was written before it noticed them."""
+        if self.rebalancing:
+            return False
+        return not self.assigned or self.assigned | self.offsets.keys() >= set(range(partitions))
+
+
+def group_names(cluster: Cluster) -> list[str]:
+    def request(admin: AdminClient) -> list[str]:
+        listing = cluster.answer(admin.list_consumer_groups(request_timeout=cluster.timeout))
+        if listing.errors:  # a broker that did not answer may have groups of its own
+            raise KafkaException(listing.errors[0])
+        return sorted(group.group_id for group in listing.valid)
+
+    return cluster.ask(request)
+
+
+def read_groups(
+    cluster: Cluster, groups: list[str], topics: Collection[str]
+) -> Iterator[list[tuple[str, Reader]]]:
+    """Yields, for one round of requests at a time, each topic in which a group has an offset or an assignment."""
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        some = groups[start : start + _GROUPS_AT_ONCE]
+        described, committed = cluster.ask_coordinator("describe_with_offsets", groups=some)
+        yield [
+            found for group in some for found in _readers(group, described[group], committed[group], topics)
+        ]
+
+
+def _readers(
+    group: str, described: Mapping[str, Any], committed: list[tuple[str, int, int]], topics: Collection[str]
+) -> Iterator[tuple[str, Reader]]:
+    for topic in topics:
+        assigned = frozenset(number for name, number in described["assigned"] if name == topic)
+        offsets = {number: offset for name, number, offset in committed if name == topic and offset >= 0}
+        if assigned or offsets:
+            rebalancing = described["state"] not in _SETTLED
+            yield topic, Reader(group, described["members"], rebalancing, assigned, offsets)

@@ -1,0 +1,1 @@
+"""A daemon's loops that only tidy and watch."""

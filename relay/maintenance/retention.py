@@ -1,0 +1,166 @@
+"""Retention inside the daemon.
+
+A table is read once, at start. After that a range of pages is read again only when its oldest row falls due.
+A row written there later is younger than that visit, so one retention is the longest that a range is left.
+"""
+
+import heapq
+import time
+from collections.abc import Callable
+from functools import partial
+from threading import Event
+
+import psycopg
+import structlog
+
+from relay.config import Settings
+from relay.kafka.cluster import Cluster
+from relay.maintenance.pruning import (
+    KEYS,
+    Behind,
+    Extent,
+    Keys,
+    Pruner,
+    SinkPruner,
+    outbox_pruner,
+    saga_pruner,
+)
+from relay.maintenance.site import Site
+from relay.outbox.store.table import Outbox
+from relay.runtime.loop import Loop, Service
+
+log = structlog.get_logger()
+
+_REST = 4  # times as long as the work before it
+_IDLE = 1.0
+_EXTENT_INTERVAL = 30.0
+_KEY_INTERVAL = 60.0
+_REPORT_INTERVAL = 60.0
+# Pages with rows of every age are read at most this often in one retention.
+_MOST_VISITS = 20
+
+
+class Schedule:
+    """When each range of a table's pages is next worth reading, on the monotonic clock."""
+
+    def __init__(self, pruner: Pruner) -> None:
+        self.pruner = pruner
+        self._extent = Extent(range(0), None)
+        self._next_extent = 0.0
+        self._visits: list[tuple[float, int]] = []
+
+    def step(self, now: float) -> int | None:
+        """Returns the rows that it deleted, or None if no range was due."""
+        retention = self.pruner.retention
+        if now >= self._next_extent:
+            self._follow(self.pruner.extent())
+            self._next_extent = now + min(_EXTENT_INTERVAL, retention)
+        if not self._visits or self._visits[0][0] > now:
+            return None
+        first = self._visits[0][1]
+        try:
+            rows, next_due = self.pruner.sweep(first, self._extent.ranges.step)
+        except psycopg.errors.LockNotAvailable:
+            rows, wait = 0, min(_EXTENT_INTERVAL, retention)
+        else:
+            wait = retention if next_due is None else min(max(next_due, retention / _MOST_VISITS), retention)
+        heapq.heapreplace(self._visits, (now + max(wait, _IDLE), first))
+        return rows
+
+    def _follow(self, extent: Extent) -> None:
+        if extent.identity != self._extent.identity:
+            self._visits.clear()
+        for first in extent.ranges[len(self._visits) :]:
+            heapq.heappush(self._visits, (0.0, first))
+        self._extent = extent
+
+
+class _TableLoop:
+    def __init__(self, name: str, settings: Settings, build: Callable[[Site], Pruner]) -> None:
+        self.name, self._site, self._build = name, Site(settings), build
+        self._schedule: Schedule | None = None
+        self._rows = 0
+        self._next_report = 0.0
+        self._behind_since: float | None = None
+
+    def step(self) -> float:
+        started = time.monotonic()
+        schedule = self._schedule = self._schedule or Schedule(self._build(self._site))
+        try:
+            rows = schedule.step(started)
+        except Behind as why:
+            self._behind_since = self._behind_since or started
+            if started - self._behind_since > 10 * _REPORT_INTERVAL:
+                log.warning("pruning_waits", what=schedule.pruner.name, why=str(why))
+                self._behind_since = None
+            return _IDLE
+        self._behind_since = None
+        self._rows += rows or 0
+        if self._rows and started >= self._next_report:
+            log.info("pruned", what=schedule.pruner.name, rows=self._rows)
+            self._rows, self._next_report = 0, started + _REPORT_INTERVAL
+        return _IDLE if rows is None else min(_REST * (time.monotonic() - started), _IDLE)
+
+    def recover(self) -> None:
+        self._site.close()
+
+    close = recover
+
+
+class _KeyLoop:
+    """Holds a connection only while it works."""
+
+    name = "retention-keys"
+
+    def __init__(self, settings: Settings) -> None:
+        self._site = Site(settings)
+        # The other loops go first: they say what is wrong with the database, if anything is.
+        self._due = time.monotonic() + _IDLE
+
+    def step(self) -> float:
+        started = time.monotonic()
+        if started < self._due:
+            return _IDLE
+        keys = Keys(self._site)
+        if keys.allowed() and keys.expire() == KEYS:
+            return min(_REST * (time.monotonic() - started), _IDLE)
+        self._site.close()
+        self._due = started + _KEY_INTERVAL
+        return _IDLE
+
+    def recover(self) -> None:
+        self._site.close()
+
+    close = recover
+
+
+class RetentionService:
+    linger = 0.0
+
+    def __init__(self, loops: list[Loop]) -> None:
+        self.loops, self.stopping = loops, Event()
+
+    def leftovers(self) -> list[str]:
+        """A drain does not wait for pruning."""
+        return []
+
+
+def retention_services(
+    settings: Settings, cluster: Cluster, *, publishes: bool, sinks: list[str]
+) -> list[Service]:
+    loops: list[Loop] = [_KeyLoop(settings)]
+    if publishes and (kept := settings.outbox.retention):
+        loops.append(_TableLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
+    for sink in sinks:
+        if sink in settings.sinks and (kept := settings.sinks[sink].retention):
+            build = partial(SinkPruner, sink=sink, retention=kept, cluster=cluster)
+            loops.append(_TableLoop(f"retention-sink-{sink}", settings, build))
+    if (kept := settings.sagas.retention) and any(
+        settings.sinks[s].sagas for s in sinks if s in settings.sinks
+    ):
+        loops.append(_TableLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
+    return [RetentionService(loops)]
+
+
+def _of_outbox(site: Site, retention: float) -> Pruner:
+    return outbox_pruner(site, Outbox.open(site.conn, site.settings), retention)

@@ -1,0 +1,100 @@
+"""The daemon's watch for outbox rows that its publisher never sees: deleted ones, and hidden ones."""
+
+import shlex
+import time
+from threading import Event, Lock
+
+import structlog
+
+from relay.config import Settings
+from relay.errors import EXIT_ATTENTION, RelayError
+from relay.outbox.store import deletes
+from relay.outbox.store.row_security import estimate_hidden, find_restriction
+from relay.outbox.store.table import OutboxLink
+from relay.runtime import metrics
+from relay.runtime.loop import Loop
+
+log = structlog.get_logger()
+
+_INTERVAL = 5.0
+_REMINDER_INTERVAL = 300.0
+_CLEAR = shlex.join(["relay", *deletes.CLEAR])
+
+
+class CannotDrain(RelayError):
+    """Row security keeps sent rows pending, so a drain might never end."""
+
+    exit_code = EXIT_ATTENTION
+
+
+class _Watch(OutboxLink):
+    """Sets the two gauges and logs their warnings. Its loop and a drain take turns on one connection."""
+
+    name = "outbox-watch"
+
+    def __init__(self, settings: Settings, *, drain: bool) -> None:
+        super().__init__(settings)
+        self._drain = drain
+        self._turn = Lock()
+        self._logged: dict[str, float] = {}
+        self._stalled = False
+
+    def opened(self) -> None:
+        self._deletes = deletes.Deletes(self._link.conn, self.outbox, self._settings)
+
+    def step(self) -> float:
+        was_stalled = self._stalled
+        problems = self.look()
+        if self._drain and was_stalled and self._stalled:
+            raise CannotDrain(f"Not drained: {problems[0]}")
+        return _INTERVAL
+
+    def look(self) -> list[str]:
+        """Returns a line for each problem."""
+        with self._turn:
+            conn, settings, label = self.connect(), self._settings, self._settings.outbox.table
+            table = self.outbox.mapping.table
+            restriction = find_restriction(conn, settings, table)
+            hidden = estimate_hidden(conn, settings, table) if restriction else 0
+            metrics.HIDDEN_ROWS.labels(label).set(hidden)
+            self._stalled = bool(restriction and restriction.stalls)
+            lost = self._deletes.record()
+            metrics.FOREIGN_DELETES.labels(label).set(lost)
+
+            found = {}
+            if restriction:
+                found["hidden_rows"] = hidden, restriction.problem, restriction.fix
+            if lost:
+                found["foreign_deletes"] = lost, deletes.explain(lost), _CLEAR
+            self._log(found)
+            return [f"{self.outbox.name}: {problem}: {fix}" for _, problem, fix in found.values()]
+
+    def _log(self, found: dict[str, tuple[int, str, str]]) -> None:
+        now = time.monotonic()
+        self._logged = {
+            event: at
+            for event, at in self._logged.items()
+            if event in found and now - at < _REMINDER_INTERVAL
+        }
+        for event, (rows, problem, fix) in found.items():
+            if event not in self._logged:
+                self._logged[event] = now
+                log.warning(event, outbox=self.outbox.name, rows=rows, problem=problem, fix=fix)
+
+    def close(self) -> None:
+        with self._turn:
+            super().close()
+
+
+class WatchService:
+    """Runs beside a publisher, and makes its drain end with exit code 3 if rows are lost or hidden."""
+
+    linger = 0.0
+
+    def __init__(self, settings: Settings, *, drain: bool) -> None:
+        self._watch = _Watch(settings, drain=drain)
+        self.loops: list[Loop] = [self._watch]
+        self.stopping = Event()
+
+    def leftovers(self) -> list[str]:
+        return self._watch.look()

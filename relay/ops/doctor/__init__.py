@@ -1,0 +1,66 @@
+"""`relay doctor`: checks that change nothing. One that depends on another's success is left out if that fails."""
+
+import difflib
+import os
+import shlex
+
+import psycopg
+
+from relay.config import Settings
+from relay.config.loading import known_variables
+from relay.errors import ConfigError, Unavailable
+from relay.errors.text import describe
+from relay.kafka.cluster import Cluster
+from relay.ops.doctor import database, outbox, rights, sinks, topics
+from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
+from relay.postgres.connection import connection_parameters
+
+__all__ = ["Report", "examine"]
+
+
+def examine(settings: Settings, role: str | None = None) -> Report:
+    """`role` is the one whose rights are checked, if it is not the one that connects."""
+    report, cluster = Report(), Cluster(settings, timeout=10)
+    _check_variables(report, settings)
+    handlers = sinks.check_settings(report, settings)
+    outgoing = topics.Outgoing()
+    try:
+        if not settings.database.password_command:
+            connection_parameters(settings.database)
+        if conn := database.reach(report, settings):
+            with conn:
+                mapping = outbox.check_table(report, conn, settings) if settings.outbox.enabled else None
+                rights.check(report, conn, settings, mapping, role)
+                usable = database.check_schema(report, conn, settings) and not report.has_error("rights")
+                if mapping:
+                    outgoing = outbox.check(report, conn, settings, mapping, role, usable=usable)
+                if usable:
+                    sinks.check_tables(report, conn, settings, handlers)
+    except ConfigError as error:
+        report.add("error", "settings", str(error), AGAIN)
+    except (psycopg.Error, Unavailable) as error:
+        report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
+    try:
+        topics.check(report, cluster, settings, outgoing)
+    except ConfigError as error:
+        report.add("error", "settings", str(error), AGAIN)
+    except Unavailable as error:
+        command = ["kafka-broker-api-versions.sh", "--bootstrap-server", settings.kafka.brokers]
+        problem = (
+            f"{describe(error)}. Check kafka.brokers, kafka.properties and the brokers' advertised.listeners."
+        )
+        report.add("error", "kafka", problem, Fix("shell", shlex.join(command)))
+    # Every other fix comes first, since migrate builds on the table and the settings as they then are.
+    report.findings.sort(key=lambda finding: (finding.level != "error", finding.fix == MIGRATE))
+    return report
+
+
+def _check_variables(report: Report, settings: Settings) -> None:
+    """A daemon ignores a variable that it does not know, so a misspelt one would go unnoticed."""
+    report.ran("settings")
+    known = known_variables(settings)
+    for name in sorted(os.environ):
+        if name.startswith("RELAY_") and name not in known and name.isidentifier():
+            for near in difflib.get_close_matches(name, known, 1, cutoff=0.9):
+                fix = Fix("shell", f'export {near}="${name}"; unset {name}')
+                report.add("warning", "settings", f"{name} is not a setting, and is ignored.", fix)

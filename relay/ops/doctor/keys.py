@@ -1,0 +1,142 @@
+"""Whether a topic's existing keys sit where the relay would put them. If not, new events can overtake old ones."""
+
+import shlex
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from confluent_kafka import Consumer, KafkaError, TopicPartition
+from psycopg import sql
+
+from relay.config import Settings
+from relay.kafka.clients import build_client
+from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.ops.doctor.report import AGAIN, Fix, Report, setting
+from relay.outbox.delivery.encoder import java_partition
+from relay.postgres.migrations import schema_of
+from relay.postgres.queries import fragment
+
+_PER_PARTITION = 50
+_READ_TIME = 15.0
+
+
+class Placed(NamedTuple):
+    key: bytes
+    partition: int
+    time: float
+
+
+def check(
+    report: Report,
+    cluster: Cluster,
+    settings: Settings,
+    topics: Mapping[str, TopicInfo],
+    pins: Mapping[str, tuple[int, float]],
+) -> None:
+    """`pins` has the pinned count, and since when it holds: what came before that is settled."""
+    report.ran("keys")
+    found, unread = _newest_keys(cluster, settings, topics)
+    if unread:
+        problem = (
+            f"Not all newest keys of {', '.join(sorted(unread))} could be read. That takes the right to read."
+        )
+        report.add("note", "keys", problem, AGAIN)
+    for name, records in found.items():
+        count, since = pins.get(name, (topics[name].partitions, 0.0))
+        if settings.outbox.partitions == "follow":
+            count = topics[name].partitions
+        records = [record for record in records if record.time > since]
+        if records:
+            _check_form(report, settings, name, records)
+            _check_places(report, settings, name, topics[name], count, records)
+
+
+def _check_form(report: Report, settings: Settings, topic: str, records: list[Placed]) -> None:
+    forms = {
+        "connect-schema"
+        if key.startswith(b'{"schema":')
+        else "connect"
+        if key[:1] == key[-1:] == b'"'
+        else "plain"
+        for key, _, _ in records
+    }
+    if len(forms) == 1 and (form := forms.pop()) != "plain" and form != settings.outbox.key_format:
+        problem = (
+            f"The keys of topic {topic} are as Kafka Connect's JSON converter writes them. Ours would differ, "
+            "so each aggregate would move to another partition."
+        )
+        report.add("warning", "keys", problem, setting(("outbox",), {"key_format": form}))
+
+
+def _check_places(
+    report: Report, settings: Settings, topic: str, info: TopicInfo, count: int, records: list[Placed]
+) -> None:
+    def misplaced(partitions: int) -> int:
+        return sum(java_partition(key, partitions) != partition for key, partition, _ in records)
+
+    if not misplaced(count):
+        return
+    problem = (
+        f"{misplaced(count)} of the newest {len(records)} records of topic {topic} are not in the partition where "
+        "the relay puts their key, so its events could be read before them."
+    )
+    earlier = max(record.partition for record in records) + 1
+    if earlier < count and not misplaced(earlier) and settings.outbox.partitions == "pinned":
+        values = {"topic": topic, "topic_id": info.id, "partitions": earlier}
+        literals = {name: sql.Literal(value) for name, value in values.items()}
+        pin = fragment("ops/doctor", "pin", schema=schema_of(settings.database), **literals)
+        problem += f" They fit {earlier} partition(s). Pin that count, and repartition later."
+        report.add("warning", "keys", problem, Fix("sql", pin.as_string() + ";"))
+        return
+    if all(zlib.crc32(key) % count == partition for key, partition, _ in records):
+        problem += " They were placed by CRC32, the default of clients built on librdkafka."
+    problem += " Stop their producer, and start the publisher once every group's lag is 0:"
+    command = [
+        "kafka-consumer-groups.sh",
+        "--bootstrap-server",
+        settings.kafka.brokers,
+        "--describe",
+        "--all-groups",
+    ]
+    report.add("warning", "keys", problem, Fix("shell", shlex.join(command)))
+
+
+def _newest_keys(
+    cluster: Cluster, settings: Settings, topics: Mapping[str, TopicInfo]
+) -> tuple[dict[str, list[Placed]], set[str]]:
+    """Also returns the topics that could not be read to their end. Joins no group and commits nothing."""
+    partitions = partitions_of(topics)
+    starts, ends = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
+    unfinished = {partition for partition in partitions if ends[partition] > starts[partition]}
+    found: dict[str, list[Placed]] = defaultdict(list)
+    refused: set[str] = set()
+    if not unfinished:
+        return found, refused
+    required = {
+        "group.id": "outbox-relay-doctor",
+        "enable.auto.commit": False,
+        "enable.partition.eof": True,
+        "auto.offset.reset": "earliest",
+        "fetch.wait.max.ms": 50,
+        "fetch.queue.backoff.ms": 10,
+    }
+    consumer = build_client(Consumer, settings, required)
+    try:
+        consumer.assign([TopicPartition(*p, max(starts[p], ends[p] - _PER_PARTITION)) for p in unfinished])
+        deadline = time.monotonic() + _READ_TIME
+        while unfinished and time.monotonic() < deadline:
+            for message in consumer.consume(100, 0.1):
+                topic, number, error = message.topic() or "", message.partition() or 0, message.error()
+                if (topic, number) not in unfinished:
+                    continue
+                if error and error.code() != KafkaError._PARTITION_EOF:
+                    refused.add(topic)
+                if not error and (key := message.key()) is not None:
+                    found[topic].append(Placed(key, number, message.timestamp()[1] / 1000))
+                if error or (message.offset() or 0) + 1 >= ends[topic, number]:
+                    unfinished.remove((topic, number))
+    finally:
+        consumer.close()
+    return found, refused | {topic for topic, _ in unfinished}

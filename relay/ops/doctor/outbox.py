@@ -1,0 +1,220 @@
+"""The outbox table: its mapping, its index and the sequence behind its order."""
+
+import re
+import shlex
+
+import psycopg
+from psycopg import sql
+
+from relay.config import Settings
+from relay.errors import ConfigError
+from relay.errors.text import describe
+from relay.ops.doctor.proposal import propose
+from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
+from relay.ops.doctor.topics import Outgoing, Pin
+from relay.outbox.store import deletes
+from relay.outbox.store.mapping import LANES, ORDER_COLUMN, Mapping
+from relay.outbox.store.row_security import find_restriction
+from relay.outbox.store.setup import describes_own_table, map_outbox, outbox_steps
+from relay.outbox.store.table import Outbox
+from relay.postgres.catalog import find_table, index_is_valid
+from relay.postgres.connection import Connection, opening
+from relay.postgres.migrations import index_name, schema_of
+from relay.postgres.queries import Queries, fragment
+
+_DOCTOR = Queries("ops/doctor")
+_EVENT_ID_COLUMN = "relay_event_id"
+_LARGEST = {"smallint": 2**15 - 1, "integer": 2**31 - 1, "bigint": 2**63 - 1}
+
+
+def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping | None:
+    report.ran("table")
+    name = settings.outbox.table
+    table = find_table(conn, name, "outbox.table")
+    if table:
+        try:
+            mapping = map_outbox(conn, settings)
+            mapping.check_values(conn)
+            return mapping
+        except psycopg.errors.InsufficientPrivilege:
+            return mapping  # a marker's type is in a schema that the rights check will name
+        except ConfigError as error:
+            problem = re.split(r" If it has one,| `relay doctor`", str(error))[0]
+            if problem.startswith(
+                ("outbox.time_zone", "outbox.topic_map", "outbox.key_path", "outbox.header")
+            ):
+                report.add("error", "table", problem, AGAIN)
+                return None
+    else:
+        problem = f"There is no table {name}."
+        likely = [found for (found,) in conn.run(_DOCTOR["likely_outboxes"])]
+        if not likely:
+            report.add("error", "table", problem, AGAIN if describes_own_table(settings) else MIGRATE)
+            return None
+        problem += f" There is {', '.join(likely[:5])}."
+        name = likely[0]
+        table = find_table(conn, name, "outbox.table")
+        assert table
+    proposal = propose(conn, table, name, settings.outbox)
+    if proposal.statements:
+        need = (
+            f"{table} lacks an order column or a marker. This adds what it lacks without rewriting it; run it as "
+            "the table's owner. Rows that were sent before then need `relay baseline`."
+        )
+        report.add("error", "table", need, proposal.statements)
+    advice = "These settings are guessed from its columns, so read them before you use them."
+    report.add("error", "table", " ".join([problem, advice, *proposal.open_points]), proposal.settings)
+    return None
+
+
+def check(
+    report: Report, conn: Connection, settings: Settings, mapping: Mapping, role: str | None, *, usable: bool
+) -> Outgoing:
+    """`usable` says that the relay's schema is up to date, and that no right is missing."""
+    report.ran("index", "sequence")
+    table = mapping.table
+    index = index_name("lanes", table.name, mapping.index_definition)
+    indexed = index_is_valid(conn, table.schema, index)
+    if not indexed:
+        state = "has no index for these settings" if indexed is None else f"has an unfinished index, {index}"
+        report.add("error", "index", f"{table} {state}.", MIGRATE)
+    [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index)
+    for other in others if indexed else ():
+        problem = (
+            f"{other} was built for other settings, and slows every insert. Once no publisher has those:"
+        )
+        how = "" if table.partitioned else "CONCURRENTLY "
+        report.add("warning", "index", problem, Fix("sql", f"DROP INDEX {how}{other};"))
+    if unlogged:
+        problem = f"{table} is unlogged, so a crash empties it. The fix locks it while it is rewritten."
+        report.add("warning", "table", problem, Fix("sql", f"ALTER TABLE {table} SET LOGGED;"))
+    if restriction := find_restriction(conn, settings, table, role):
+        report.add(
+            "warning", "table", f"On {mapping.name}, {restriction.problem}.", Fix("sql", restriction.fix)
+        )
+    _check_event_ids(report, conn, mapping)
+    _check_sequence(report, conn, mapping)
+    if usable and indexed:
+        _check_publishing(report, conn, settings, mapping)
+    return _outgoing(conn, settings, mapping, indexed=bool(indexed), has_pins=usable)
+
+
+def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None:
+    column, table = mapping.columns["event_id"], mapping.table
+    is_order = column == mapping.columns["id"]
+    if not (is_order or conn.value(_DOCTOR["is_numbered"], oid=table.oid, column=column.name)):
+        return
+    problem = (
+        f"The event ids in {column.name!r} come from a sequence. After a restore from a backup, or beside another "
+        "service that counts from 1, new events get ids that a sink has seen, and it drops them as repeats. "
+        'Until that is fixed, set sinks.NAME.on_id_collision = "park" in each sink that reads them. '
+    )
+    added = table.columns.get(_EVENT_ID_COLUMN)
+    if added and added != column:
+        problem += "To fix it, change this setting while no event is pending, and migrate."
+        fix = setting(("outbox", "columns"), {"event_id": _EVENT_ID_COLUMN})
+    else:
+        problem += (
+            "To fix it, add a column of random ids, which does not rewrite the table. Once the rows from before "
+            f'are published, stop the publishers, set outbox.columns.event_id = "{_EVENT_ID_COLUMN}", and migrate.'
+        )
+        adding = fragment(
+            "ops/doctor", "add_event_id", table=table.identifier, column=sql.Identifier(_EVENT_ID_COLUMN)
+        )
+        fix = Fix("sql", adding.as_string() + ";")
+    report.add("warning", "sequence", problem, fix)
+
+
+def _check_sequence(report: Report, conn: Connection, mapping: Mapping) -> None:
+    column, table = mapping.columns["id"], mapping.table
+    sequence = mapping.find_sequence(conn)
+    if sequence is None:
+        default = conn.value(_DOCTOR["default_of"], oid=table.oid, column=column.name) or ""
+        if re.search(r"now\(|timestamp", default, re.IGNORECASE):
+            why = "comes from the clock: now() ties within a transaction, and clocks go back"
+        else:
+            why = "does not come from a sequence, so the order is only as good as the writers' numbers"
+        _suggest_order_column(report, mapping, f"The order column {column.name!r} {why}.")
+        return
+    [(cycles, highest, last)] = conn.run(_DOCTOR["sequence_traits"], oid=sequence.oid)
+    if sequence.cache > 1:
+        problem = (
+            f"{sequence.name} has CACHE {sequence.cache}: each session takes a block of ids, so an aggregate's "
+            "later event can get the lower id."
+        )
+        report.add("warning", "sequence", problem, Fix("sql", f"ALTER SEQUENCE {sequence.name} CACHE 1;"))
+    if cycles:
+        problem = f"{sequence.name} cycles, and new events would then come before old ones."
+        report.add("warning", "sequence", problem, Fix("sql", f"ALTER SEQUENCE {sequence.name} NO CYCLE;"))
+    if sequence.increment != 1:
+        why = (
+            "counts down"
+            if sequence.increment < 0
+            else "is how an ORM takes blocks of ids and uses them out of order"
+        )
+        _suggest_order_column(report, mapping, f"{sequence.name} steps by {sequence.increment}, which {why}.")
+    elif last and last > 0.8 * min(highest, _LARGEST[column.type]):
+        problem = f"{sequence.name} is at {last:,}, near its end, where inserts fail."
+        statements = [f"ALTER SEQUENCE {sequence.name} AS bigint NO MAXVALUE;"]
+        if column.type != "bigint":
+            problem += " The fix locks the table while it is rewritten."
+            statements.insert(0, f"ALTER TABLE {table} ALTER {column.identifier.as_string()} TYPE bigint;")
+        report.add("warning", "sequence", problem, Fix("sql", "\n".join(statements)))
+
+
+def _suggest_order_column(report: Report, mapping: Mapping, problem: str) -> None:
+    if ORDER_COLUMN not in mapping.table.columns:
+        problem += f' Add a column of its own, set outbox.columns.id = "{ORDER_COLUMN}", and migrate.'
+        report.add("warning", "sequence", problem, Fix("sql", mapping.adding_order()))
+    else:
+        report.add("warning", "sequence", problem, setting(("outbox", "columns"), {"id": ORDER_COLUMN}))
+
+
+def _check_publishing(report: Report, conn: Connection, settings: Settings, mapping: Mapping) -> None:
+    """What a publisher checks when it starts."""
+    if any(outbox_steps(conn, settings)):
+        report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
+        return
+    try:
+        outbox = Outbox.open(conn, settings)
+        if lost := deletes.Deletes(conn, outbox, settings).count():
+            clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
+            report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
+        outbox.check_writable(conn)
+    except ConfigError as error:
+        problem, _, statements = str(error).partition("\n\n")
+        problem = problem.partition(" `relay doctor`")[0]
+        report.add("error", "table", problem, Fix("sql", statements.strip()) if statements else AGAIN)
+    except psycopg.errors.ObjectNotInPrerequisiteState as error:
+        fix = Fix("sql", f"ALTER TABLE {mapping.table} REPLICA IDENTITY FULL;")
+        report.add("error", "table", describe(error), fix)
+
+
+def _outgoing(
+    conn: Connection, settings: Settings, mapping: Mapping, *, indexed: bool, has_pins: bool
+) -> Outgoing:
+    """The topics of the settings, of the oldest pending rows and of the table's last pages."""
+    outbox, table = settings.outbox, mapping.table
+    sizes = dict.fromkeys([*outbox.topic_map.values(), *([] if "{" in outbox.topic else [outbox.topic])], 0)
+    queries = Queries(
+        "ops/doctor",
+        schema=schema_of(settings.database),
+        table=table.identifier,
+        topic=mapping.topic,
+        payload=mapping.fields["payload"],
+        lane=mapping.lane,
+        order=mapping.order,
+        pending=mapping.pending,
+        last_lane=sql.Literal(LANES - 1),
+    )
+    try:
+        start = conn.value(queries["last_pages"], oid=table.oid)
+        with conn.atomic(opening(settings.database.timeout, index_plans=True)):
+            sampled = conn.run(queries["recent_topics"], start=start).fetchall()
+            sampled += conn.run(queries["pending_topics"]).fetchall() if indexed else []
+    except psycopg.errors.InsufficientPrivilege:
+        sampled = []
+    for topic, size in sampled:
+        sizes[topic] = max(size, sizes.get(topic, 0))
+    pins = {topic: Pin(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
+    return Outgoing(sizes, pins)

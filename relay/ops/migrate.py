@@ -1,0 +1,26 @@
+"""Plans and runs the steps that bring a database in line with the settings."""
+
+from collections.abc import Iterator
+
+from relay.config import Settings
+from relay.inbox.setup import inbox_steps
+from relay.outbox.store.setup import outbox_steps
+from relay.outbox.store.table import Outbox
+from relay.postgres.connection import Connection, connect
+from relay.postgres.migrations import Step, migration_steps, migration_turn
+
+
+def plan(conn: Connection | None, settings: Settings) -> list[Step]:
+    """Whole before any of it runs, so that a table that does not fit leaves the database untouched."""
+    outbox = outbox_steps(conn, settings) if settings.outbox.enabled else ()
+    return [*migration_steps(conn, settings.database), *outbox, *inbox_steps(conn, settings)]
+
+
+def carry_out(settings: Settings) -> Iterator[str]:
+    """Yields each step's note once it is done."""
+    with migration_turn(settings.database), connect(settings.database, patient=True) as conn:
+        for step in plan(conn, settings):
+            step.run(conn)
+            yield step.note
+        if settings.outbox.enabled:
+            Outbox.open(conn, settings)

@@ -1,0 +1,220 @@
+"""A sink's offsets, for an operator: where they are, and moving them while the sink is stopped."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from confluent_kafka import KafkaError
+from confluent_kafka.admin import OffsetSpec
+from psycopg import sql
+from psycopg.types.json import Jsonb
+
+from relay.config import Settings
+from relay.errors import RelayError
+from relay.inbox.apply.table import sink_queries
+from relay.inbox.consumer.offsets import MARK, Offsets, find_gap, is_foreign, is_reset
+from relay.inbox.setup import open_inbox
+from relay.kafka.clients import explain
+from relay.kafka.cluster import Cluster, Partition, partitions_of
+from relay.kafka.scanner import members_of
+from relay.postgres import audit
+from relay.postgres.connection import Connection, opening
+from relay.postgres.migrations import schema_of
+from relay.postgres.queries import Queries
+
+# Forgetting a long history is one statement.
+_RESET_TIMEOUT = 86400
+_GROUP_IS_ACTIVE = (
+    KafkaError.UNKNOWN_MEMBER_ID,
+    KafkaError.REBALANCE_IN_PROGRESS,
+    KafkaError.STALE_MEMBER_EPOCH,
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a sink stands in one partition."""
+
+    topic: str
+    partition: int
+    topic_id: str
+    stored: int | None  # the database's offset, unless it is that of a deleted topic
+    committed: int | None  # the group's offset in Kafka
+    next: int | None  # where the sink goes on; None if its `start` decides
+    earliest: int
+    latest: int
+    pruned_below: int
+    gap: str | None
+    skipped: int = 0  # records that a jump of the group's offset passed over
+    skipped_from: int | None = None
+    ignored: bool = False  # the group's offset is somebody else's, and does not count
+
+    @property
+    def key(self) -> Partition:
+        return self.topic, self.partition
+
+    @property
+    def lag(self) -> int | None:
+        return None if self.next is None else max(self.latest - max(self.next, self.earliest), 0)
+
+
+Moves = dict[Place, int]
+
+
+class SinkOffsets:
+    def __init__(self, conn: Connection, settings: Settings, cluster: Cluster, sink: str) -> None:
+        self._conn, self._settings, self._cluster, self._sink = conn, settings, cluster, sink
+        self.group = settings.group_of(sink)
+        self._offsets = Offsets(settings, sink, cluster)
+        table, schema = open_inbox(conn, settings).identifier, schema_of(settings.database)
+        self._queries = Queries("ops/offsets", schema=schema, sink=sql.Literal(sink), table=table)
+
+    def topics(self) -> list[str]:
+        """The sink's own, or else those that it has read."""
+        own = self._settings.sinks.get(self._sink)
+        return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
+
+    def places(self, names: Collection[str]) -> tuple[list[Place], list[str]]:
+        """Also returns why any of the topics cannot be read."""
+        cluster, stored = self._cluster, self._offsets.stored(self._conn)
+        topics = cluster.describe(names)
+        partitions = partitions_of(topics)
+        earliest, latest = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
+        highest = cluster.end_offsets(partitions, committed=False)
+        group = cluster.group_offsets(self.group, partitions)
+        inherited, jumps = self._offsets.inherited(self._conn), self._offsets.jumps.read(self._conn)
+        places = []
+        for key in partitions:
+            topic, position, committed = key[0], stored.get(key), group.get(key)
+            if position and position.topic_id != topics[topic].id:
+                position = None
+            takes_over = key in inherited or (
+                (topic, 0) not in stored and self._offsets.takes_over(topic, group)
+            )
+            counts = takes_over or is_reset(self._settings, self._sink, committed)
+            gap = None
+            if committed and is_foreign(committed) and counts:
+                upcoming: int | None = committed.offset
+            elif position:
+                upcoming, gap = position.offset, position.gap
+            else:
+                upcoming = 0 if (topic, 0) in stored else None
+            if upcoming is not None:
+                gap = gap or find_gap(upcoming, earliest[key], highest[key])
+            offsets = position.offset if position else None, committed.offset if committed else None, upcoming
+            pruned_below = position.pruned_below if position else 0
+            place = Place(*key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap)
+            if position and (jump := jumps.get(key)):
+                place = replace(place, skipped=jump.records, skipped_from=jump.first)
+            places.append(replace(place, ignored=is_foreign(committed) and place.committed != upcoming))
+        return places, [info.error for info in topics.values() if info.error]
+
+    def members(self) -> int:
+        return members_of(self._cluster, self.group)
+
+    def at_time(self, places: list[Place], moment: datetime) -> Moves:
+        """Each partition's first record at or after the moment, or else its end."""
+        spec = OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0))
+        found = self._cluster.offsets([place.key for place in places], spec, committed=True)
+        return {place: place.latest if found[place.key] < 0 else found[place.key] for place in places}
+
+    def shifted(self, places: list[Place], by: int) -> Moves:
+        if any(place.next is None for place in places):
+            raise RelayError(
+                f"Sink {self._sink} has no offsets to shift. Use --to-earliest, --to-latest or --to-datetime."
+            )
+        return {place: min(max((place.next or 0) + by, place.earliest), place.latest) for place in places}
+
+    def check(self, moves: Moves, *, reprocess: bool) -> None:
+        """Raises if the reset is not safe."""
+        if count := self.members():
+            raise self._running(f"{count} member(s)")
+        if reprocess:
+            # The events before a parked one would be read again, and be held behind it.
+            if count := self._conn.value(self._queries["count_set_aside"], starts=_starts(moves)):
+                raise RelayError(
+                    f"{count} of the events to reprocess are parked or held. Retry or discard them first: "
+                    f"`relay parked list --sink {self._sink}`."
+                )
+            return
+        for place, offset in moves.items():
+            if offset < min(place.pruned_below, place.latest):
+                raise RelayError(
+                    f"Partition {place.partition} of {place.topic} would go back to {offset}, but event ids "
+                    f"below {place.pruned_below} were pruned: those events would take effect again, and the "
+                    "later ones would not. Choose a later offset, or add --reprocess to apply them all again."
+                )
+
+    def count_ids(self, moves: Moves) -> tuple[int, int]:
+        """The inbox rows that --reprocess removes, and how many of them are unprocessed."""
+        count, unprocessed = self._conn.run(self._queries["count_ids"], **self._range(moves)).fetchall()[0]
+        return count, unprocessed
+
+    def reset(self, moves: Moves, *, reprocess: bool, reason: str | None) -> int:
+        """Returns how many event ids it forgot."""
+        conn, database, forgotten = self._conn, self._settings.database, 0
+        with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
+            conn.run(sink_queries(self._settings, self._sink)["take_positioning_turn"])
+            conn.run(self._queries["lock"])
+            # Pruning may have gone on since the offsets were read.
+            stored = self._offsets.stored(conn)
+            pruned = {
+                p: stored[p.key].pruned_below for p in moves if p.stored is not None and p.key in stored
+            }
+            fresh = {replace(p, pruned_below=pruned.get(p, 0)): offset for p, offset in moves.items()}
+            self.check(fresh, reprocess=reprocess)
+            for place, offset in moves.items():
+                self._offsets.reset(conn, place.key, place.topic_id, offset)
+            if reprocess:
+                forgotten = conn.run(self._queries["forget_ids"], **self._range(moves)).rowcount
+                conn.run(self._queries["forget_sequences"])
+                conn.run(self._queries["lower_pruned"], starts=_starts(moves))
+            detail = {"moves": describe_moves(moves), "reprocess": reprocess, "forgotten_ids": forgotten}
+            audit.record(conn, database, "offsets reset", self._sink, reason, detail)
+            self._commit_to_group(moves)
+        return forgotten
+
+    def _commit_to_group(self, moves: Moves) -> None:
+        """Kafka refuses this while the group has a member. It is marked, so it counts only if we commit too."""
+        offsets = [(*place.key, offset, MARK) for place, offset in moves.items()]
+        for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
+            if code in _GROUP_IS_ACTIVE:
+                raise self._running("a member")
+            raise RelayError(
+                f"Kafka refused the offsets of group {self.group}: {explain(KafkaError(code, text))}"
+            )
+
+    def _running(self, members: str) -> RelayError:
+        return RelayError(
+            f"Sink {self._sink} is running: group {self.group} has {members}. Stop it first. A killed or "
+            "static member stays in the group until its session times out."
+        )
+
+    def _range(self, moves: Moves) -> dict[str, object]:
+        places, _ = self.places(self.topics())
+        rewound = {place.key for place, offset in moves.items() if offset <= place.earliest}
+        return {
+            "starts": _starts(moves),
+            "everything": bool(rewound) and all(p.key in rewound for p in places),
+        }
+
+
+def describe_moves(moves: Moves) -> list[dict[str, object]]:
+    return [
+        {
+            "topic": place.topic,
+            "partition": place.partition,
+            "from": place.next,
+            "to": offset,
+            "gap": place.gap,
+            **({"skipped": place.skipped, "skipped_from": place.skipped_from} if place.skipped else {}),
+        }
+        for place, offset in moves.items()
+    ]
+
+
+def _starts(moves: Moves) -> Jsonb:
+    starts: dict[str, dict[str, int]] = {}
+    for place, offset in moves.items():
+        starts.setdefault(place.topic, {})[str(place.partition)] = offset
+    return Jsonb(starts)

@@ -1,0 +1,298 @@
+"""Parked and held events of both directions. A retry is only asked for here: a daemon does it."""
+
+import codecs
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal
+
+from psycopg import sql
+from psycopg.types.json import Jsonb
+
+from relay.config import Settings, limits
+from relay.emitter import dump_json
+from relay.errors import BadEvent, RelayError
+from relay.formats import envelopes as formats
+from relay.inbox.consumer.records import as_text
+from relay.outbox.store.table import Outbox
+from relay.postgres import audit
+from relay.postgres.catalog import find_table
+from relay.postgres.connection import Connection, opening
+from relay.postgres.migrations import require_migrated, schema_of
+from relay.postgres.queries import Queries, commas, compose
+
+# Events in one transaction. A discard has all of their content in memory.
+_GROUP = 100
+
+Content = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An event in a hold. The oldest is `parked`, or `waiting` if its handler said that something is down."""
+
+    side: Literal["outbox", "sink"]
+    name: str
+    state: Literal["parked", "waiting", "held"]
+    event_id: str | None
+    event_type: str | None
+    aggregate_id: str | None
+    topic: str
+    error: str | None  # of the event that blocks the hold; None while the hold is being released
+    attempts: int
+    since: datetime
+    retry_at: datetime | None  # None once it waits for an operator
+    blocked_by: str | None
+    hold: bytes
+    row: int  # the order value in an outbox, the row's id in a sink
+    lane: int | None
+
+    @property
+    def blocks(self) -> bool:
+        return self.state != "held"
+
+    @property
+    def fix(self) -> str | None:
+        """The command that frees the aggregate, once the cause is mended."""
+        if self.error is None:
+            return None
+        place = ["--sink", self.name] if self.side == "sink" else ["--outbox"]
+        blocker = self.blocked_by if self.state == "held" else self.event_id
+        if blocker:
+            which = ["--", blocker] if blocker.startswith("-") else [blocker]
+        else:
+            which = ["--all"] if self.aggregate_id is None else [f"--aggregate={self.aggregate_id}"]
+        return " ".join(map(_quote, ["relay", "parked", "retry", *place, *which]))
+
+    def fields(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
+
+    def public(self) -> dict[str, object]:
+        return {**self.fields(), "fix": self.fix}
+
+
+class Parked:
+    """Finds events in holds, and retries, corrects or discards them, a group in each statement."""
+
+    def __init__(self, conn: Connection, settings: Settings) -> None:
+        require_migrated(conn, settings.database)
+        self._conn, self._settings = conn, settings
+        self._queries = Queries("ops/parked", schema=schema_of(settings.database))
+        # A lane or a hold is free again within one batch, unless its holder is frozen.
+        self._begin = opening(
+            settings.database.timeout, lock=settings.database.timeout * 0.8, index_plans=True
+        )
+
+    def find(
+        self,
+        ids: Sequence[str] = (),
+        aggregate: str | None = None,
+        sink: str | None = None,
+        outbox: bool = False,
+    ) -> list[Entry]:
+        """With neither `sink` nor `outbox`, looks in both directions."""
+        conn, filters = self._conn, {"ids": list(ids) or None, "aggregate": aggregate}
+        rows: list[Any] = []
+        if outbox or sink is None:
+            for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
+                described = name == self._described
+                query = self._outbox_queries["of_outbox"] if described else self._queries["heads_of_outbox"]
+                with conn.atomic(self._begin):
+                    rows += conn.run(query, **filters, outbox=name)
+        if sink is not None or not outbox:
+            with conn.atomic(self._begin):
+                rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
+        return [Entry(*row) for row in rows]
+
+    def contents(self, entries: Sequence[Entry]) -> dict[Entry, Content]:
+        """The whole events, without those that have left since they were found."""
+        found: dict[Entry, Content] = {}
+        for group in self._own_groups(entries):
+            with self._conn.atomic(self._begin):
+                found |= self._read(group)
+        return found
+
+    def content(self, entry: Entry) -> Content | None:
+        return self.contents([entry]).get(entry)
+
+    def retry(self, entries: Sequence[Entry]) -> int:
+        """Returns how many were still there."""
+        count = 0
+        for group in _groups(entries):
+            with self._conn.atomic(self._begin):
+                count += self._ask_for_retry(group)
+        return count
+
+    def correct(self, entry: Entry, payload: bytes) -> bool:
+        """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
+        [group] = self._own_groups([entry])
+        with self._conn.atomic(self._begin):
+            before = self._take_turn(group)
+            if not before:
+                return False
+            self._correct(entry, payload)
+            self._audit("correct", before, [None])
+            self._ask_for_retry(group)
+            return True
+
+    def discard(self, entries: Sequence[Entry], reason: str | None) -> int:
+        """Returns how many were still there."""
+        count = 0
+        for group in self._own_groups(entries):
+            with self._conn.atomic(self._begin):
+                if contents := self._take_turn(group):
+                    self._audit("discard", contents, [reason or entry.error for entry in contents])
+                    self._discard(list(contents))
+            count += len(contents)
+        return count
+
+    def _ask_for_retry(self, group: list[Entry]) -> int:
+        if group[0].side == "sink":
+            return self._conn.run(self._queries["retry_in_sink"], **self._lock_sink_holds(group)).rowcount
+        return self._conn.run(self._queries["retry_in_outbox"], **_addresses(group)).rowcount
+
+    def _lock_sink_holds(self, group: list[Entry]) -> dict[str, object]:
+        """Returns the query parameters that name the holds which are still there."""
+        name, holds = group[0].name, sorted({entry.hold for entry in group})
+        found = self._conn.run(self._queries["lock_sink_holds"], name=name, holds=holds).fetchall()
+        return {"name": name, "holds": [hold for hold, _ in found], "ctids": [ctid for _, ctid in found]}
+
+    def _discard(self, group: list[Entry]) -> None:
+        """Asks again which events head their holds: one that was held when it was found may do so by now."""
+        conn, addresses = self._conn, _addresses(group)
+        if group[0].side == "sink":
+            headed = [hold for (hold,) in conn.run(self._queries["discard_in_sink"], **addresses)]
+            if heads := [entry for entry in group if entry.hold in headed]:
+                conn.run(self._queries["release_in_sink"], **self._lock_sink_holds(heads))
+        else:
+            self._change_rows("discard_in_outbox", group)
+            headed = [hold for (hold,) in conn.run(self._queries["holds_headed"], **addresses)]
+            self._outbox.release(conn, headed)
+
+    def _take_turn(self, group: list[Entry]) -> dict[Entry, Content]:
+        """Waits until no daemon is trying the events, and reads those that are still there."""
+        if group[0].side == "outbox":
+            self._conn.run(self._outbox.queries["lock_lane"], lane=group[0].lane)
+        else:
+            self._lock_sink_holds(group)
+        return self._read(group)
+
+    def _read(self, group: list[Entry]) -> dict[Entry, Content]:
+        if group[0].side == "sink":
+            records = self._conn.run(self._queries["records"], **_addresses(group))
+            return {group[place - 1]: _record_content(record) for place, *record in records}
+        rows = self._conn.run(self._outbox_queries["rows"], **_addresses(group))
+        columns = self._outbox.mapping.table.columns
+        return {group[place - 1]: dict(zip(columns, row, strict=True)) for place, *row in rows}
+
+    def _correct(self, entry: Entry, payload: bytes) -> None:
+        if len(payload) > limits.EVENT_BYTES:
+            raise RelayError(f"The payload is longer than the limit of {limits.EVENT_BYTES:,} bytes.")
+        if entry.side == "sink":
+            own = self._settings.sinks.get(entry.name)
+            exact = own is not None and own.format == "bytes"
+            value = payload if exact else payload.removeprefix(codecs.BOM_UTF8)
+            if own is not None and not exact:
+                try:
+                    formats.check_jsonb(value)
+                except BadEvent as error:
+                    raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
+            self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)
+        elif self._outbox.mapping.columns["payload"].type == "bytea":
+            self._change_rows("correct_in_outbox", [entry], payload=payload)
+        else:
+            try:
+                self._change_rows("correct_in_outbox", [entry], payload=payload.decode("utf-8-sig"))
+            except UnicodeError:
+                raise RelayError("The payload is not UTF-8 text. Save it as UTF-8.") from None
+
+    def _change_rows(self, query: str, group: list[Entry], **values: object) -> None:
+        first = group[0]
+        parameters = {**_addresses(group), "id": first.row, "event_id": first.event_id, **values}
+        changed = self._conn.run(self._outbox_queries[query], **parameters).rowcount
+        if changed != len(group):
+            which = "this event" if len(group) == 1 else f"these {len(group)} events"
+            raise RelayError(
+                f"{changed} rows of {first.name} are {which}, so none was changed. Mend them in SQL."
+            )
+
+    def _audit(self, action: str, contents: dict[Entry, Content], reasons: list[str | None]) -> None:
+        self._conn.run(
+            self._queries["audit"],
+            actor=audit.actor(),
+            action=action,
+            subjects=[entry.event_id or "" for entry in contents],
+            reasons=reasons,
+            details=[Jsonb({**e.fields(), "content": content}, dump_json) for e, content in contents.items()],
+        )
+
+    @cached_property
+    def _described(self) -> str | None:
+        """The outbox that the settings describe."""
+        table = find_table(self._conn, self._settings.outbox.table, "outbox.table")
+        return f"{table.schema}.{table.name}" if table else None
+
+    def _own_groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+        """Refuses the events of another outbox, and opens this one, before the first transaction."""
+        for name in {entry.name for entry in entries if entry.side == "outbox"}:
+            if name != self._described or name != self._outbox.name:
+                raise RelayError(f"This event is in {name}. Run the command with that publisher's settings.")
+        return _groups(entries)
+
+    @cached_property
+    def _outbox(self) -> Outbox:
+        return Outbox.open(self._conn, self._settings)
+
+    @cached_property
+    def _outbox_queries(self) -> Queries:
+        mapping, parts = self._outbox.mapping, self._outbox.fragments
+        columns = [compose("{name}::text", name=sql.Identifier("o", name)) for name in mapping.table.columns]
+        own = {"columns": commas(columns), "payload": mapping.columns["payload"].identifier}
+        return Queries("ops/parked", **{**parts, **own})
+
+
+def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """A transaction's worth at a time: of one lane or one sink, with holds in the order that a batch locks them.
+
+    Held events come first: once their parked event is gone, a daemon may carry them.
+    """
+    ordered = sorted(entries, key=lambda e: (e.side, e.name, e.lane or 0, e.hold, e.state != "held"))
+    for _, same in groupby(ordered, key=lambda e: (e.side, e.name, e.lane)):
+        group = list(same)
+        yield from (group[start : start + _GROUP] for start in range(0, len(group), _GROUP))
+
+
+def _quote(word: str) -> str:
+    """For a shell, with nothing in it that a terminal would act on."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in word.encode()
+    )
+    return f"$'{''.join(plain)}'"
+
+
+def _addresses(group: list[Entry]) -> dict[str, object]:
+    return {
+        "name": group[0].name,
+        "lane": group[0].lane,
+        "holds": [entry.hold for entry in group],
+        "ids": [entry.row for entry in group],
+        "event_ids": [entry.event_id for entry in group],
+    }
+
+
+def _record_content(record: list[Any]) -> Content:
+    partition, offset, timestamp, key, value, corrected, names, values = record
+    return {
+        "partition": partition,
+        "offset": offset,
+        "timestamp": timestamp,
+        "key": as_text(key),
+        "value": as_text(value),
+        "corrected_value": as_text(corrected),
+        "headers": [[as_text(n), as_text(v)] for n, v in zip(names or (), values or (), strict=True)],
+    }

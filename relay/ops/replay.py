@@ -1,0 +1,180 @@
+"""Makes published rows pending again, so that a publisher sends them once more.
+
+Each lane is one transaction under the lane's lock. An aggregate's rows therefore turn pending together, and
+leave in outbox order, before any later event that is still unpublished.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from psycopg import sql
+
+from relay.errors import RelayError
+from relay.maintenance.site import Site, Unreached, reaching
+from relay.ops.taken import taken_by
+from relay.outbox.store.history import history_fragments, possible_ids
+from relay.postgres import audit
+from relay.postgres.connection import opening
+from relay.postgres.queries import Queries, fragment
+
+T = TypeVar("T")
+
+BATCH = 2000
+_SAMPLE = 10
+_NO_ORDER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A row must meet every condition that is given."""
+
+    ids: Sequence[str] = ()
+    aggregate: str | None = None
+    topics: Sequence[str] = ()
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class _Listed(NamedTuple):
+    lane: int
+    order: int
+    ctid: str
+    event_id: str | None
+    topic: str
+    aggregate_id: str | None
+    event_type: str | None
+
+
+@dataclass
+class Plan:
+    outbox: str
+    events: int = 0
+    topics: dict[str, int] = field(default_factory=dict)
+    sample: list[dict[str, object]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    unreached: list[Unreached] = field(default_factory=list)
+
+
+class Replay:
+    """The chosen rows are listed once, into a file, so that memory stays bounded and no snapshot stays open."""
+
+    def __init__(self, site: Site, selection: Selection) -> None:
+        if (outbox := site.outbox) is None:
+            raise RelayError(f"These settings describe no outbox in {site.name}. Use the publisher's.")
+        if site.settings.outbox.after_publish == "delete":
+            raise RelayError(
+                'With outbox.after_publish = "delete", published rows are gone. To have a sink read them from '
+                "Kafka again, use `relay offsets reset`."
+            )
+        if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
+            raise RelayError(f"{outbox.name} has no time to choose by. Set outbox.columns.created_at.")
+        self._site, self._outbox, self._selection = site, outbox, selection
+        values = {
+            "ids": possible_ids(outbox, selection.ids) if selection.ids else None,
+            "aggregate": selection.aggregate,
+            "topics": list(selection.topics) or None,
+            "since": selection.since,
+            "until": selection.until,
+            "batch": BATCH,
+        }
+        parts = history_fragments(outbox) | {name: sql.Literal(value) for name, value in values.items()}
+        chosen = fragment("outbox/replay", "chosen", **parts)
+        self._queries = Queries(
+            "outbox/replay", **parts, chosen=chosen, unmark=outbox.mapping.marker.unmark()
+        )
+        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def plan(self, sites: Sequence[Site]) -> Plan:
+        """Lists the rows, and asks each database's sinks whether they would still know them."""
+        conn, plan = self._site.conn, Plan(self._outbox.name)
+        unfound, unordered = set(self._selection.ids), 0
+        with conn.atomic(self._queries["begin_listing"]):
+            conn.run(self._queries["list"])
+            while rows := conn.run(self._queries["next_batch"]).fetchall():
+                for row in map(_Listed._make, rows):
+                    unfound.discard(row.event_id or "")
+                    if row.order == _NO_ORDER:
+                        unordered += 1
+                        continue
+                    plan.events += 1
+                    plan.topics[row.topic] = plan.topics.get(row.topic, 0) + 1
+                    if len(plan.sample) < _SAMPLE:
+                        plan.sample.append({"sequence": row.order, **dict(list(row._asdict().items())[3:])})
+                    print(json.dumps(row), file=self._file)
+        if unfound:
+            raise RelayError(
+                f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}. "
+                "`relay trace ID` shows where an event is."
+            )
+        if unordered:
+            plan.warnings.append(f"{unordered:,} row(s) have no order value, and are left out.")
+        for site in sites:
+            with reaching(site.name, plan.unreached):
+                plan.warnings += self._forgotten(site, plan)
+        return plan
+
+    def _forgotten(self, site: Site, plan: Plan) -> Iterator[str]:
+        for sink in site.sinks().values():
+            topics = plan.topics.keys() & sink.topics
+            if topics and any(at.pruned_below for (topic, _), at in sink.offsets.items() if topic in topics):
+                rows = (
+                    r for r in self._listed() if r.topic in topics and r.event_id and sink.wants(r.event_type)
+                )
+                unknown = sum(
+                    len(batch) - len(taken_by(site, sink.name, [row.event_id or "" for row in batch]))
+                    for batch in _batches(rows)
+                )
+                if unknown:
+                    yield (
+                        f"Sink {sink.name} in {site.name} has pruned dedup records, and has none for {unknown:,} "
+                        "of these events. It will apply them, perhaps for the second time."
+                    )
+                    continue
+            if topics and sink.settings.retention:
+                yield (
+                    f"Sink {sink.name} in {site.name} has a retention. If it prunes one of these ids before the "
+                    "repeat reaches Kafka, it applies that event again."
+                )
+
+    def execute(self, plan: Plan, reason: str | None, advance: Callable[[int], None]) -> int:
+        """Returns the rows made pending. One that changed since `plan` is left alone."""
+        conn, outbox, database = self._site.conn, self._outbox, self._site.settings.database
+        # A lane is free again within one batch, unless its holder is frozen.
+        begin = opening(database.timeout, lock=database.timeout * 0.8, index_plans=True)
+        detail = {"selection": asdict(self._selection), "events": plan.events, "topics": plan.topics}
+        done = 0
+        for number, (lane, rows) in enumerate(groupby(self._listed(), attrgetter("lane"))):
+            with conn.atomic(begin):
+                conn.run(outbox.queries["lock_lane"], lane=lane)
+                if number == 0:
+                    storable = json.loads(json.dumps(detail, default=str))
+                    audit.record(conn, database, "replay", outbox.name, reason, storable)
+                overtaking: set[bytes] = set()
+                for batch in _batches(rows):
+                    places = {"ctids": [row.ctid for row in batch], "ids": [row.order for row in batch]}
+                    [(count, holds)] = conn.run(self._queries["unmark"], **places)
+                    overtaking.update(holds or ())
+                    done += count
+                    advance(len(batch))
+                # A retry would send a hold's event first. Without the hold it is tried again in its turn.
+                outbox.release(conn, sorted(overtaking))
+                outbox.reset_floors(conn, [lane])
+        return done
+
+    def _listed(self) -> Iterator[_Listed]:
+        self._file.seek(0)
+        return (_Listed(*json.loads(line)) for line in self._file)
+
+
+def _batches(items: Iterator[T]) -> Iterator[list[T]]:
+    while batch := list(islice(items, BATCH)):
+        yield batch

@@ -1,0 +1,33 @@
+"""What `relay status` says of records that a jump of a group's offsets passed over."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from relay.inbox.consumer.jumps import Jumps, back_arguments
+from relay.maintenance.site import Site
+
+
+@dataclass
+class Skipped:
+    """The records that a sink skipped in one partition."""
+
+    topic: str
+    partition: int
+    first_offset: int
+    records: int
+
+
+def read_skipped(site: Site, sink: str, topics: Collection[str]) -> list[Skipped]:
+    jumps = Jumps(site.settings, sink).read(site.conn)
+    return [Skipped(*p, jump.first, jump.records) for p, jump in jumps.items() if p[0] in topics]
+
+
+def explain_skipped(site: Site, sink: str, skipped: list[Skipped]) -> Iterator[tuple[str, str]]:
+    """For each partition, why it needs attention and the command that goes back."""
+    for part in skipped:
+        why = (
+            f"the group's offset jumped over {part.records:,} record(s) in partition {part.partition} of "
+            f"{part.topic}, which were never applied. Stop the sink and go back, or accept that with --shift-by 0 "
+            "in place of --to-offset"
+        )
+        yield why, site.command(*back_arguments(sink, (part.topic, part.partition), part.first_offset))

@@ -1,0 +1,217 @@
+"""Measures one database and its topics. `findings` says what the figures mean."""
+
+import time
+from dataclasses import dataclass, field
+
+from relay.errors import ConfigError
+from relay.inbox.apply.holds import count_holds
+from relay.inbox.apply.table import sink_queries
+from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.scanner import members_of, scan
+from relay.maintenance.site import KnownSink, Site, Unreached, configured_sinks, reaching
+from relay.ops.skipped import Skipped, read_skipped
+from relay.outbox.service import measure
+from relay.outbox.store.deletes import Deletes
+from relay.outbox.store.row_security import Restriction, find_restriction
+from relay.postgres.connection import opening
+from relay.postgres.queries import Queries
+
+
+@dataclass
+class OutboxStatus:
+    name: str
+    backlog: int
+    oldest_age: float | None  # None if the table has no creation time
+    oldest_ready_age: float | None
+    parked: int
+    held: int
+    foreign_deletes: int
+    row_security: Restriction | None
+
+
+@dataclass
+class Stop:
+    """Aggregates whose events stay in an outbox, for one reason."""
+
+    outbox: str
+    state: str
+    topic: str | None
+    partition: int | None
+    aggregates: int
+    age: float
+    error: str
+
+
+@dataclass
+class PinStatus:
+    topic: str
+    pinned: int
+    paused: bool
+    partitions: int | None = None
+    mismatch: bool = False
+
+
+@dataclass
+class PartitionStatus:
+    topic: str
+    partition: int
+    offset: int | None
+    gap: str | None = None
+    end: int | None = None
+    lag: int | None = None
+
+
+@dataclass
+class SinkStatus:
+    name: str
+    group: str
+    topics: list[str]
+    configured: bool
+    members: int | None = None
+    lag: int | None = None
+    oldest_age: float | None = None
+    parked: int | None = None
+    held: int | None = None
+    error: str | None = None  # of the oldest parked event
+    waiting: int | None = None  # aggregates
+    waiting_error: str | None = None  # of the one that has waited longest
+    skipped: list[Skipped] = field(default_factory=list)
+    topic_errors: list[str] = field(default_factory=list)
+    partitions: list[PartitionStatus] = field(default_factory=list)
+
+
+@dataclass
+class SagaStatus:
+    name: str
+    running: int
+    compensating: int
+    stuck: int
+    overdue: int
+    postponed: int
+    timer_error: str | None  # of one that is postponed
+
+
+@dataclass
+class Status:
+    """What could not be measured is None, and `unreached` says why."""
+
+    database: str
+    outbox: OutboxStatus | None = None
+    other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
+    stops: list[Stop] = field(default_factory=list)
+    pins: list[PinStatus] = field(default_factory=list)
+    sinks: list[SinkStatus] = field(default_factory=list)
+    sagas: list[SagaStatus] = field(default_factory=list)
+    unreached: list[Unreached] = field(default_factory=list)
+
+
+def read_status(site: Site, cluster: Cluster, max_age: float) -> Status:
+    status, sinks, pins = Status(site.name), configured_sinks(site.settings), []
+    with reaching("database", status.unreached), site.bounded():
+        sinks = site.sinks()
+        pins = site.pins() if site.settings.outbox.partitions == "pinned" else []
+    has_offsets = not status.unreached
+    status.pins = [PinStatus(topic, count, paused) for topic, _, count, paused in pins]
+    status.sinks = [_as_stored(site, sink) for sink in sinks.values()]
+    if has_offsets:
+        with reaching("database", status.unreached):
+            _read_holds(site, status, max_age)
+            status.other_outboxes = site.outbox_names()
+    if not status.unreached:
+        with reaching("outbox", status.unreached):
+            if outbox := _read_outbox(site):
+                status.outbox = outbox
+                status.other_outboxes.remove(outbox.name)
+    try:
+        with reaching("kafka", status.unreached):
+            cluster.ping()
+            topics = cluster.describe(
+                [*(pin[0] for pin in pins), *(t for s in sinks.values() for t in s.topics)]
+            )
+            for pin, (topic, topic_id, count, _) in zip(status.pins, pins, strict=True):
+                pin.partitions = topics[topic].partitions or None
+                pin.mismatch = topics[topic].id == topic_id and topics[topic].partitions > count
+            for shown in status.sinks:
+                own = {topic: topics[topic] for topic in shown.topics}
+                with reaching("kafka", status.unreached):
+                    _read_lag(site, cluster, sinks[shown.name], own, shown, has_offsets=has_offsets)
+    except ConfigError as error:
+        if site.settings.kafka.brokers:
+            raise
+        status.unreached.append(Unreached("kafka", str(error)))
+    return status
+
+
+def _as_stored(site: Site, sink: KnownSink) -> SinkStatus:
+    partitions = [
+        PartitionStatus(*p, at.offset, at.gap) for p, at in sink.offsets.items() if p[0] in sink.topics
+    ]
+    return SinkStatus(
+        sink.name, sink.group, sink.topics, sink.name in site.settings.sinks, partitions=partitions
+    )
+
+
+def _read_holds(site: Site, status: Status, max_age: float) -> None:
+    queries = Queries("ops/status", schema=site.schema)
+    with site.conn.atomic(opening(site.settings.database.timeout, index_plans=True)):
+        conn = site.conn
+        status.stops = [Stop(*row) for row in conn.run(queries["stops"])]
+        status.sagas = [SagaStatus(*row) for row in conn.run(queries["sagas"], late=max_age)]
+        for sink in status.sinks:
+            holds = count_holds(conn, sink_queries(site.settings, sink.name))
+            sink.parked, sink.held, sink.waiting = holds.parked, holds.held, holds.waiting
+            if holds.parked:
+                sink.error = conn.value(queries["oldest_error"], sink=sink.name, parked=True)
+            if holds.waiting:
+                sink.waiting_error = conn.value(queries["oldest_error"], sink=sink.name, parked=False)
+            sink.skipped = read_skipped(site, sink.name, sink.topics)
+
+
+def _read_outbox(site: Site) -> OutboxStatus | None:
+    if (outbox := site.outbox) is None:
+        return None
+    lost = Deletes(site.conn, outbox, site.settings).count()
+    restriction = find_restriction(site.conn, site.settings, outbox.mapping.table)
+    backlog = measure(site.conn, outbox)
+    with site.conn.atomic(outbox.begin):
+        [(any_ready, ready_age)] = site.conn.run(Queries("ops/status", **outbox.fragments)["oldest_ready"])
+    timed = "created_at" in outbox.mapping.columns
+    ages = (backlog.oldest_age if timed else None, ready_age if timed and any_ready else None)
+    return OutboxStatus(outbox.name, backlog.events, *ages, backlog.parked, backlog.held, lost, restriction)
+
+
+def _read_lag(
+    site: Site,
+    cluster: Cluster,
+    sink: KnownSink,
+    topics: dict[str, TopicInfo],
+    shown: SinkStatus,
+    *,
+    has_offsets: bool,
+) -> None:
+    """Without the database's offsets it goes by the group's, which trail them a little."""
+    shown.members = members_of(cluster, sink.group)
+    shown.topic_errors = [info.error for info in topics.values() if info.error]
+    shown.topic_errors += [
+        f"partition {n} of {t} has no leader" for t, i in topics.items() for n in i.leaderless
+    ]
+    led = [(topic, n) for topic, n in partitions_of(topics) if n not in topics[topic].leaderless]
+    if has_offsets:
+        offsets = {
+            p: at.offset for p, at in sink.offsets.items() if p in led and at.topic_id == topics[p[0]].id
+        }
+    else:
+        offsets = {p: committed.offset for p, committed in cluster.group_offsets(sink.group, led).items()}
+    starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
+    shown.partitions, unread = [], {}
+    for partition in led:
+        offset, start, end = offsets.get(partition), starts[partition], ends[partition]
+        gap = sink.offsets[partition].gap if has_offsets and offset is not None else None
+        if offset is not None and offset < start:
+            gap = f"offsets {offset} to {start - 1} were deleted before they were read"
+        begins_at_end = not offsets and sink.settings.start == "latest"
+        unread[partition] = range(end if begins_at_end else max(offset or 0, start), end)
+        shown.partitions.append(PartitionStatus(*partition, offset, gap, end, len(unread[partition])))
+    shown.lag = sum(map(len, unread.values()))
+    times = [record.timestamp / 1000 for record in scan(site.settings, unread, firsts=True)]
+    shown.oldest_age = max([0, *(time.time() - at for at in times if at > 0)])

@@ -1,0 +1,63 @@
+"""Topics as `relay topic show` reports them: the pin, the partitions, and who reads them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from relay.config import Settings
+from relay.config.values import TOPIC_RULE, is_legal_topic
+from relay.errors import RelayError
+from relay.kafka.cluster import Cluster, partitions_of
+from relay.kafka.groups import group_names, read_groups
+from relay.outbox.delivery.routes import Routes
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import require_migrated
+
+
+@dataclass(frozen=True)
+class GroupState:
+    group: str
+    members: int
+    assigned_partitions: int
+    lag: int
+
+
+@dataclass(frozen=True)
+class TopicState:
+    topic: str
+    partitions: int | None
+    pinned: int | None  # None before the first publish, also to a topic that was created again
+    paused: bool
+    error: str | None
+    groups: list[GroupState] = field(default_factory=list)
+
+    @property
+    def fix(self) -> str | None:
+        if self.pinned and self.partitions and self.pinned != self.partitions:
+            return f"relay topic repartition {'-- ' if self.topic.startswith('-') else ''}{self.topic}"
+        return None
+
+
+def describe_topics(
+    conn: Connection, settings: Settings, cluster: Cluster, names: Collection[str] = ()
+) -> list[TopicState]:
+    """Without `names`, every topic that has a pin."""
+    for name in names:
+        if not is_legal_topic(name):
+            raise RelayError(f"{name[:300]!a} is not a topic: {TOPIC_RULE}.")
+    require_migrated(conn, settings.database)
+    pins = Routes(settings, cluster).pins(conn, names or None)
+    topics = cluster.describe(names or pins)
+    states = {}
+    for name, info in sorted(topics.items()):
+        pin = pins.get(name)
+        pinned = pin.partitions if pin and (info.error or pin.topic_id == info.id) else None
+        states[name] = TopicState(name, info.partitions or None, pinned, bool(pin and pin.paused), info.error)
+    groups = group_names(cluster) if topics else []
+    readers = [found for some in read_groups(cluster, groups, topics) for found in some]
+    read = partitions_of({name: topics[name] for name, _ in readers})
+    led = [p for p in read if p[1] not in topics[p[0]].leaderless]
+    starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
+    for name, reader in readers:
+        lag = reader.behind(starts, {p: end for p, end in ends.items() if p[0] == name})
+        states[name].groups.append(GroupState(reader.group, reader.members, len(reader.assigned), lag))
+    return list(states.values())

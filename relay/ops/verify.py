@@ -1,0 +1,283 @@
+"""Reconciles outboxes, topics and sinks in a temporary SQLite file, so that memory stays bounded.
+
+The order of the reads keeps events in flight from looking lost. A row that is marked published was in Kafka
+before the topics' ends are read, and a record below a sink's stored offset was taken before it is looked up.
+"""
+
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import datetime
+from math import inf
+
+from psycopg import sql
+
+from relay.config import Settings
+from relay.config.values import is_legal_topic
+from relay.errors import RelayError
+from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.scanner import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan, unwrapped_key
+from relay.maintenance.site import KnownSink, Site, Unreached, reaching
+from relay.ops.taken import taken_by
+from relay.outbox.store.history import history_fragments
+from relay.outbox.store.table import Outbox
+from relay.postgres.queries import Queries, fragment
+
+_BATCH = 2000
+_LEDGER = Queries(
+    "ops/verify_ledger",
+    **{name: fragment("ops/verify_ledger", name) for name in ("unfound", "excused", "judged")},
+)
+_FAULTS = {
+    "missing_in_topic": ("missing", "sequence {} is marked published, and no record has its id"),
+    "repeated_in_topic": ("repeated", "{} records have its id, the first at {}@{}"),
+    "disorder_in_topic": ("out_of_order", "sequence {} first appears at {}@{}, after sequence {}"),
+    "missing_in_sink": ("missing", "the sink is past {}@{}, and has no trace of it"),
+    "repeated_in_sink": ("repeated", "taken again at {}@{}, after its id from offset {} was pruned"),
+    "disorder_in_sink": ("out_of_order", "{}@{} was taken after offset {} of the same aggregate"),
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    since: datetime | None = None
+    until: datetime | None = None
+    topics: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    topic: str
+    event_id: str
+    aggregate_id: str | None
+    detail: str
+
+
+@dataclass
+class Faults:
+    """Those of one kind in one place. `listed` stops at the limit, and `count` does not."""
+
+    kind: str
+    where: str
+    allowed: bool  # a topic may repeat an event
+    count: int = 0
+    listed: list[Fault] = field(default_factory=list)
+
+
+@dataclass
+class SinkCounts:
+    database: str
+    name: str
+    events: dict[str, int]
+
+
+@dataclass
+class Report:
+    published: int = 0
+    pending: int = 0
+    in_topics: int = 0
+    not_in_outbox: int = 0
+    unverifiable: int = 0
+    sinks: list[SinkCounts] = field(default_factory=list)
+    faults: list[Faults] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unreached: list[Unreached] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.unreached and all(faults.allowed for faults in self.faults)
+
+
+class Verifier:
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        kafka: Settings,
+        scope: Scope,
+        *,
+        limit: int = 20,
+        report: Callable[[str, int, int | None], None] = lambda _stage, _done, _total: None,
+    ) -> None:
+        self._sites, self._kafka, self._cluster = sites, kafka, Cluster(kafka)
+        self._scope, self._limit, self._progress = scope, limit, report
+        self._report = Report()
+        self._has_outbox = False
+        self._sinks: list[tuple[Site, KnownSink]] = []
+
+    def run(self) -> Report:
+        try:
+            with closing(sqlite3.connect("")) as self._ledger:
+                self._ledger.executescript(_LEDGER["create"].decode())
+                self._run()
+        except sqlite3.OperationalError as error:
+            raise RelayError(
+                f"The temporary file failed: {error}. Narrow the range, or set TMPDIR to a folder with room."
+            ) from None
+        return self._report
+
+    def _run(self) -> None:
+        report, scope, topics = self._report, self._scope, set()
+        for source, site in enumerate(self._sites):
+            with reaching(site.name, report.unreached):
+                self._sinks += [(site, sink) for sink in site.sinks().values()]
+                topics |= {topic for topic, *_ in site.pins()}
+                if site.outbox:
+                    self._read_outbox(source, site, site.outbox)
+        topics |= {topic for _, sink in self._sinks for topic in sink.topics}
+        topics |= {topic for (topic,) in self._ask("written_topics")}
+        infos = None
+        with reaching("kafka", report.unreached):
+            infos = self._read_topics(scope.topics or topics)
+        since, until = (scope.since and scope.since.timestamp(), scope.until and scope.until.timestamp())
+        self._progress("Comparing", 0, None)
+        self._ledger.executescript(_LEDGER["index"].decode())
+        self._ask("firsts", {"since": since or -inf, "until": until or inf})
+        [(report.published, report.pending, report.in_topics, report.not_in_outbox)] = self._ask("totals")
+        if infos is None:
+            return
+        [(report.unverifiable,)] = self._ask("unverifiable")
+        self._collect("topic", "missing_in_topic", "repeated_in_topic", "disorder_in_topic")
+        for number, (site, sink) in enumerate(self._sinks):
+            with reaching(site.name, report.unreached):
+                self._check_sink(number, site, sink, infos)
+        if not self._has_outbox:
+            report.notes.append("No outbox was checked. Name its publisher's settings with --with.")
+        if not self._sinks:
+            report.notes.append("No sink was checked. Name each sink's database with --with.")
+
+    def _read_outbox(self, source: int, site: Site, outbox: Outbox) -> None:
+        scope, conn, self._has_outbox = self._scope, site.conn, True
+        if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
+            raise RelayError(
+                f"{outbox.name} has no time to choose by. Set outbox.columns.created_at, or verify all of it."
+            )
+        if site.settings.outbox.after_publish == "delete":
+            self._report.notes.append(
+                f"{outbox.name} deletes published rows, so an event that Kafka has lost cannot be noticed."
+            )
+        values = {"since": scope.since, "until": scope.until, "topics": list(scope.topics) or None}
+        queries = Queries(
+            "outbox/verify", **history_fragments(outbox), **{k: sql.Literal(v) for k, v in values.items()}
+        )
+        done = 0
+        with conn.atomic(queries["begin_listing"]):
+            conn.run(queries["list"])
+            while rows := conn.run(queries["next_batch"]).fetchall():
+                self._add("written", ((source, *row) for row in rows))
+                done += len(rows)
+                self._progress(f"Reading {outbox.name}: {done:,} rows", 0, None)
+
+    def _read_topics(self, names: Iterable[str]) -> dict[str, TopicInfo]:
+        cluster, scope, names = self._cluster, self._scope, set(names)
+        cluster.ping()
+        infos = cluster.describe(filter(is_legal_topic, names))
+        partitions = partitions_of(infos)
+        highs = cluster.end_offsets(partitions, committed=False)
+        ends, lows = cluster.end_offsets(partitions), cluster.start_offsets(partitions)
+        starts = offsets_at(cluster, ends, scope.since - CLOCK_SLACK) if scope.since else lows
+        stops = offsets_at(cluster, ends, scope.until + CLOCK_SLACK) if scope.until else ends
+        self._read_records({p: range(starts[p], stops[p]) for p in partitions})
+        # A row of the range may have been published long after it.
+        late = {topic for (topic,) in self._ask("unfound_topics")}
+        self._read_records({p: range(stops[p], ends[p]) for p in partitions if p[0] in late})
+
+        horizons = self._horizons(
+            {p: range(low, ends[p]) for p, low in cluster.start_offsets(partitions).items()}
+        )
+        thinned = compacted(cluster, [name for name, info in infos.items() if not info.error])
+        # An open transaction of another producer hides the records after it.
+        hidden = {topic for topic, number in partitions if ends[topic, number] < highs[topic, number]}
+        for name, info in infos.items():
+            if info.error and not info.missing:
+                self._report.unreached.append(Unreached(f"topic {name}", info.error))
+            whole = name not in hidden and (info.missing or not info.error)
+            self._add("topic", [(name, horizons.get(name), name in thinned, whole)])
+        self._add("topic", [(name, None, False, True) for name in names - infos.keys()])
+        self._report.notes += [
+            f"{name} is compacted, so its losses and order cannot be judged." for name in thinned
+        ]
+        return infos
+
+    def _horizons(self, retained: Stretches) -> dict[str, float]:
+        """For each topic that has lost records to retention, a time after which no event can have expired."""
+        cut = {partition: stretch for partition, stretch in retained.items() if stretch.start}
+        times = dict.fromkeys(cut, time.time())
+        times |= {(r.topic, r.partition): r.timestamp / 1000 for r in scan(self._kafka, cut, firsts=True)}
+        oldest_first = sorted(times.items(), key=lambda item: item[1])
+        return {topic: at + CLOCK_SLACK.total_seconds() for (topic, _), at in oldest_first}
+
+    def _read_records(self, stretches: Stretches) -> None:
+        total = sum(map(len, stretches.values()))
+        choosy = [
+            (n, s) for n, (_, s) in enumerate(self._sinks) if s.settings.event_id or s.settings.event_types
+        ]
+        wrapped = any(site.settings.outbox.key_format != "plain" for site in self._sites)
+
+        def rows() -> Iterable[tuple[object, ...]]:
+            for done, r in enumerate(scan(self._kafka, stretches)):
+                if done % _BATCH == 0:
+                    self._progress("Reading Kafka", done, total)
+                for number, sink in choosy:
+                    read = as_read_by(sink.settings, r)
+                    self._add(
+                        "reading", [(number, r.topic, r.partition, r.offset, read.id, sink.wants(read.type))]
+                    )
+                created = r.occurred_at and r.occurred_at.timestamp()
+                key = unwrapped_key(r) if wrapped else r.aggregate_id
+                key = key and key[:1024]
+                yield r.topic, r.id, r.partition, r.offset, key, r.sequence, created, r.timestamp / 1000
+
+        self._add("record", rows())
+        self._ledger.executescript(_LEDGER["index"].decode())
+
+    def _check_sink(self, number: int, site: Site, sink: KnownSink, infos: dict[str, TopicInfo]) -> None:
+        self._ledger.executescript(_LEDGER["begin_sink"].decode())
+        before, done = site.sinks()[sink.name].offsets, 0
+        for topic in sink.topics:
+            expected = self._ask("expected", {"sink": number, "topic": topic})
+            while rows := expected.fetchmany(_BATCH):
+                taken = taken_by(site, sink.name, [row[3] for row in rows])
+                found = {
+                    id: (t.state, t.aggregate_id, t.topic, t.partition, t.offset, t.arrival)
+                    for id, t in taken.items()
+                }
+                self._add("taken", ((*row, *found.get(row[3], (None,) * 6)) for row in rows))
+                done += len(rows)
+                self._progress(f"Checking sink {sink.name}", done, self._report.in_topics)
+        # Offsets as they were before the look-ups, and what was pruned as it is after them.
+        self._add(
+            "offset",
+            (
+                (sink.settings.start == "earliest", *p, min(before[p].offset, now.offset), now.pruned_below)
+                for p, now in site.sinks()[sink.name].offsets.items()
+                if p in before and p[0] in infos and before[p].topic_id == infos[p[0]].id
+            ),
+        )
+        verdicts = dict(self._ask("verdicts").fetchall())
+        self._report.sinks.append(SinkCounts(site.name, sink.name, verdicts))
+        if "missing" in verdicts and sink.name not in site.settings.sinks:
+            self._report.notes.append(
+                f"Sink {sink.name} is not in these settings. If it sets event_types, event_id or start, "
+                "its events may only look missing: verify again with its settings file."
+            )
+        ordered = ["disorder_in_sink"] if sink.settings.hold else []
+        self._collect(f"sink {sink.name} in {site.name}", "missing_in_sink", "repeated_in_sink", *ordered)
+
+    def _collect(self, where: str, *queries: str) -> None:
+        for query in queries:
+            kind, wording = _FAULTS[query]
+            faults = Faults(kind, where, allowed=query == "repeated_in_topic")
+            for topic, event_id, aggregate, *figures in self._ask(query):
+                faults.count += 1
+                if len(faults.listed) < self._limit:
+                    faults.listed.append(Fault(topic, event_id, aggregate, wording.format(*figures)))
+            if faults.count:
+                self._report.faults.append(faults)
+
+    def _ask(self, query: str, values: dict[str, object] | None = None) -> sqlite3.Cursor:
+        return self._ledger.execute(_LEDGER[query].decode(), values or {})
+
+    def _add(self, table: str, rows: Iterable[Sequence[object]]) -> None:
+        self._ledger.executemany(_LEDGER[f"add_{table}"].decode(), rows)

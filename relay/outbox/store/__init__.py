@@ -1,0 +1,1 @@
+"""Which rows of an outbox are unpublished."""

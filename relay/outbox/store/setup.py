@@ -1,0 +1,146 @@
+"""The outbox's part of `relay migrate`: the table, its index, its lanes and its `emit` function."""
+
+import zlib
+from collections.abc import Iterator
+
+from psycopg import sql
+
+from relay.config import Settings
+from relay.outbox.store.mapping import LANES, Mapping
+from relay.outbox.store.markers import now_as
+from relay.postgres.catalog import Column, Table, find_table, qualify, require_table
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import Step, applied_versions, index_steps, schema_of
+from relay.postgres.queries import Queries, commas, compose, fragment
+
+_CREATED_COLUMNS = [
+    Column("id", "bigint", has_default=True),
+    *(Column(name, "text", category="S") for name in ("aggregate_type", "aggregate_id", "event_type")),
+    *(Column(name, "text", category="S") for name in ("event_id", "topic")),
+    *(Column(name, "jsonb") for name in ("payload", "headers")),
+    Column("created_at", "timestamp with time zone", has_default=True),
+    Column("published_at", "timestamp with time zone"),
+]
+
+
+def map_outbox(conn: Connection, settings: Settings) -> Mapping:
+    fix = (
+        "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
+    )
+    table = require_table(conn, settings.outbox.table, "outbox.table", fix)
+    return Mapping(table, settings.outbox, conn.info.parameter_status("server_encoding") or "UTF8")
+
+
+def describes_own_table(settings: Settings) -> bool:
+    outbox = settings.outbox
+    return bool(
+        outbox.columns.model_fields_set or outbox.pending or outbox.published or outbox.header_columns
+    )
+
+
+def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
+    """Without a connection, plans for an empty database."""
+    name, schema = settings.outbox.table, schema_of(settings.database)
+    if conn and (describes_own_table(settings) or find_table(conn, name, "outbox.table")):
+        mapping = map_outbox(conn, settings)
+        creation: tuple[sql.Composable, ...] = ()
+    else:
+        table = Table(
+            *qualify(conn, name, "outbox.table"), {column.name: column for column in _CREATED_COLUMNS}
+        )
+        mapping = Mapping(table, settings.outbox)
+        creation = (fragment("postgres/schema", "create_outbox", table=table.identifier, schema=schema),)
+    if conn:
+        mapping.check_values(conn)
+    queries = Queries("postgres/schema", schema=schema)
+    migrated = conn and applied_versions(conn, settings.database)
+    functions: dict[str, str] = dict(conn.run(queries["emit_functions"])) if conn and migrated else {}
+    function = functions.get(mapping.name) or _free_function_name(mapping, set(functions.values()))
+
+    if creation:
+        yield Step(f"created table {mapping.name}", creation)
+    elif mapping.name not in functions:
+        yield Step(f"adopted table {mapping.name}")
+    yield from index_steps(conn, mapping.table, "lanes", mapping.index_definition)
+    if mapping.name not in functions:
+        registration = fragment(
+            "postgres/schema",
+            "register_outbox",
+            schema=schema,
+            outbox=sql.Literal(mapping.name),
+            emit_function=sql.Literal(function),
+            last_lane=sql.Literal(LANES - 1),
+        )
+        yield Step(f"set up the lanes of {mapping.name}", (registration,))
+    body = _emit_body(mapping, schema)
+    where = {"schema": settings.database.schema_name, "name": function}
+    if not conn or conn.value(queries["function_body"], **where) != body:
+        identifier = sql.Identifier(*where.values())
+        definition = fragment("outbox/emit", "function", function=identifier, body=sql.Literal(body))
+        yield Step(f"defined {'.'.join(where.values())}(), which writes to {mapping.name}", (definition,))
+
+
+def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
+    short = mapping.table.name.lower().encode()[:40].decode(errors="ignore")
+    names = ("emit", f"emit_{short}", f"emit_{short}_{zlib.crc32(mapping.name.encode()):08x}")
+    return next(name for name in names if name not in taken)
+
+
+def _emit_body(mapping: Mapping, schema: sql.Identifier) -> str:
+    """An argument that the table has no place for is refused, never dropped."""
+    columns, settings = mapping.columns, mapping.settings
+    values: dict[Column, sql.Composable] = {}
+    if "created_at" in columns and not columns["created_at"].has_default:
+        values[columns["created_at"]] = now_as(columns["created_at"], settings) or sql.NULL
+    for column, pending in mapping.marker.pending.items():
+        if pending[0] is not None:
+            values[column] = sql.Literal(pending[0])
+    for header, name in settings.header_columns.items():
+        column = mapping.table.columns[name]
+        values[column] = _cast(compose("(all_headers ->> {header})", header=sql.Literal(header)), column)
+    variables = {"event_id": "new_id", "headers": "all_headers"}
+    # The payload comes last: it wins the column that a key path shares with it.
+    for ours in ("aggregate_type", "aggregate_id", "event_type", "topic", "event_id", "headers", "payload"):
+        if ours in columns:
+            values[columns[ours]] = _cast(sql.Identifier(variables.get(ours, ours)), columns[ours])
+    values = {column: value for column, value in values.items() if not column.generated}
+    refusals: dict[str, sql.Composable] = {}
+    if columns["event_id"].is_integer:
+        values.pop(columns["event_id"], None)
+        refusals["takes no event_id: the table numbers its events"] = compose("event_id IS NOT NULL")
+    if "aggregate_id" in columns:
+        refusals["needs an aggregate_id"] = compose("aggregate_id IS NULL")
+    if "topic" not in columns:
+        refusals["has no column for a topic"] = compose("topic IS NOT NULL")
+    if "headers" not in columns:
+        stored = sql.Literal(list(settings.header_columns))
+        refusals["has no column for these headers"] = compose(
+            "headers - {stored}::text[] - 'traceparent' - 'tracestate' <> jsonb_build_object()", stored=stored
+        )
+    checks = [
+        fragment(
+            "outbox/emit",
+            "check",
+            schema=schema,
+            condition=test,
+            message=sql.Literal(f"emit: {mapping.name} {why}"),
+        )
+        for why, test in refusals.items()
+    ]
+    return fragment(
+        "outbox/emit",
+        "body",
+        schema=schema,
+        checks=sql.Composed([check + sql.SQL(";\n    ") for check in checks]),
+        lock_seed=sql.Literal(zlib.crc32(mapping.name.encode())),
+        table=mapping.table.identifier,
+        columns=commas([column.identifier for column in values]),
+        values=commas(list(values.values())),
+        event_id=sql.Identifier("o", columns["event_id"].name),
+    ).as_string()
+
+
+def _cast(value: sql.Composable, column: Column) -> sql.Composable:
+    if column.type == "bytea":
+        return compose("convert_to({value}::text, 'UTF8')", value=value)
+    return compose("{value}::{type}", value=value, type=column.type_sql)

@@ -1,0 +1,1 @@
+"""PostgreSQL: connections, named queries, the catalog and migrations."""

@@ -1,0 +1,91 @@
+"""Sorts PostgreSQL's errors by what they say about the event in hand."""
+
+from collections.abc import Iterator
+
+import psycopg
+
+from relay.errors import Unavailable
+
+# SQLSTATE classes and codes that usually say nothing about the event in hand.
+_OUTAGE_STATES = (
+    "08",  # connection
+    "25006",  # read-only server
+    "25P03",  # idle in transaction for too long
+    "25P04",  # transaction timeout
+    "28",  # authorisation
+    "3D",  # no such database
+    "3F",  # no such schema
+    "40",  # deadlock, serialisation
+    "42501",  # missing right
+    "42P01",  # missing table
+    "53",  # disk, memory, connections
+    "55006",  # object in use
+    "55P03",  # lock timeout
+    "57",  # shutdown, statement timeout
+    "58",  # I/O
+    "HV",  # foreign servers
+    "XX",  # corruption
+)
+# Any of these may be one event's or everyone's, so trying other events has to decide.
+_DOUBTFUL_STATES = (*_OUTAGE_STATES, "0A", "38", "39", "42", "55", "72", "F0")
+# Among those, the ones that pass without a change to the event: a server, a lock, space, a right or a table.
+_TEMPORARY_STATES = (
+    "08",
+    "25006",
+    "28",
+    "3D",
+    "3F",
+    "42501",
+    "42703",
+    "42883",
+    "42P01",
+    "53",
+    "55P03",
+    "58",
+    "HV",
+)
+# Where in PostgreSQL a policy or a function refuses one row, whatever the code.
+_REFUSING_FUNCTIONS = ("ExecWithCheckOptions", "exec_stmt_raise")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether an error of this kind is usually an outage, for code that has no other event to try."""
+    return _is_among(error, _OUTAGE_STATES)
+
+
+def is_about_data(error: BaseException) -> bool:
+    """Whether an error is the event's without a doubt: a value or constraint was refused, or a handler raised."""
+    return not _is_among(error, _DOUBTFUL_STATES)
+
+
+def is_temporary(error: BaseException) -> bool:
+    """Whether an event that fails this way, while others succeed, should wait rather than be parked."""
+    cause = _root_of(error)
+    refused = isinstance(cause, psycopg.Error) and cause.diag.source_function in _REFUSING_FUNCTIONS
+    return not refused and _is_among(error, _TEMPORARY_STATES)
+
+
+def sqlstate_of(error: BaseException) -> str | None:
+    cause = _root_of(error)
+    return cause.sqlstate if isinstance(cause, psycopg.Error) else None
+
+
+def _is_among(error: BaseException, states: tuple[str, ...]) -> bool:
+    """`Unavailable` and a connection that failed are among any."""
+    cause = _root_of(error)
+    if isinstance(cause, psycopg.Error) and cause.sqlstate:
+        return cause.sqlstate.startswith(states)
+    return isinstance(cause, Unavailable | psycopg.OperationalError)
+
+
+def _root_of(error: BaseException) -> BaseException | None:
+    """Looks through the wrappers that ORMs and handlers put around an error."""
+    return next((cause for cause in _causes(error) if isinstance(cause, Unavailable | psycopg.Error)), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

@@ -1,0 +1,146 @@
+"""The ledger of numbered migrations, and the steps that `relay migrate` is made of."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psycopg
+from psycopg import sql
+
+from relay.config import DatabaseSettings
+from relay.errors import ConfigError, RelayError
+from relay.postgres.catalog import Table, index_is_valid
+from relay.postgres.connection import Connection, connect
+from relay.postgres.queries import SQL_DIRECTORY, Queries, compose, fragment
+
+_LOCK_ATTEMPTS = 60
+
+
+@dataclass(frozen=True)
+class Step:
+    """A note on what is done, and the statements that do it. Each step can be interrupted and planned anew."""
+
+    note: str
+    statements: tuple[sql.Composable, ...] = ()
+    transactional: bool = True
+
+    def script(self) -> str:
+        lines = [f"{statement.as_string().strip().removesuffix(';')};" for statement in self.statements]
+        body = ["BEGIN;", *lines, "COMMIT;"] if lines and self.transactional else lines
+        return "\n".join(["-- " + " ".join(self.note.split()), *body])
+
+    def run(self, conn: Connection) -> None:
+        if not self.transactional:
+            for statement in self.statements:
+                conn.execute(statement.as_bytes())
+            return
+        for _ in range(_LOCK_ATTEMPTS):
+            try:
+                with conn.atomic(fragment("postgres/schema", "begin_step").as_bytes()):
+                    for statement in self.statements:
+                        conn.execute(statement.as_bytes())
+                return
+            except psycopg.errors.LockNotAvailable:
+                time.sleep(0.5)
+        raise RelayError(f"A long transaction keeps a table locked ({self.note}). End it, and migrate again.")
+
+
+def schema_of(settings: DatabaseSettings) -> sql.Identifier:
+    return sql.Identifier(settings.schema_name)
+
+
+def _migrations() -> dict[int, str]:
+    names = sorted(file.name for file in (SQL_DIRECTORY / "migrations").iterdir())
+    return {int(name.partition("_")[0]): name for name in names if name.endswith(".sql")}
+
+
+def applied_versions(conn: Connection, settings: DatabaseSettings) -> set[int]:
+    queries = Queries("postgres/schema", schema=schema_of(settings))
+    [(_, has_ledger)] = conn.run(queries["state"], schema=settings.schema_name)
+    return {version for (version,) in conn.run(queries["versions"])} if has_ledger else set()
+
+
+def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
+    """A schema that is ahead of this release is fine: migrations only add."""
+    try:
+        missing = _migrations().keys() - applied_versions(conn, settings)
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise ConfigError(f"{error.diag.message_primary}. `relay doctor` prints the GRANTs.") from None
+    if missing:
+        raise ConfigError(f"The schema {settings.schema_name!r} is not up to date. Run `relay migrate`.")
+
+
+def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[Step]:
+    """Without a connection, plans for an empty database."""
+    schema = schema_of(settings)
+    [(has_schema, has_ledger)] = (
+        conn.run(Queries("postgres/schema")["state"], schema=settings.schema_name)
+        if conn
+        else [(False, False)]
+    )
+    if not has_ledger:
+        # Even IF NOT EXISTS needs the right to create schemas, which the owner of a ready one may lack.
+        names = ["ledger"] if has_schema else ["create_schema", "ledger"]
+        statements = tuple(fragment("postgres/schema", name, schema=schema) for name in names)
+        yield Step(f"created the ledger in schema {settings.schema_name}", statements)
+    applied = applied_versions(conn, settings) if conn else set()
+    for version, name in _migrations().items():
+        if version not in applied:
+            body = compose((SQL_DIRECTORY / "migrations" / name).read_text("utf-8"), schema=schema)
+            record = fragment(
+                "postgres/schema",
+                "record",
+                schema=schema,
+                version=sql.Literal(version),
+                name=sql.Literal(name),
+            )
+            yield Step(f"applied migration {name}", (body, record))
+
+
+def index_name(purpose: str, table: str, definition: sql.Composable) -> str:
+    """Changes with the definition, so that an index built for other settings is never taken for ours."""
+    return f"relay_{purpose}_{zlib.crc32((table + definition.as_string()).encode()):08x}"
+
+
+def index_steps(
+    conn: Connection | None, table: Table, purpose: str, definition: sql.Composable
+) -> Iterator[Step]:
+    """Builds the index without blocking writers, and again if an earlier build was interrupted."""
+
+    def build(schema: str, relation: str, *, concurrently: bool) -> Iterator[Step]:
+        name = index_name(purpose, relation, definition)
+        valid = index_is_valid(conn, schema, name) if conn else None
+        if valid:
+            return
+        how = compose("CONCURRENTLY " if concurrently else "")
+        drop = fragment("postgres/schema", "drop_index", concurrently=how, index=sql.Identifier(schema, name))
+        create = fragment(
+            "postgres/schema",
+            "create_index",
+            concurrently=how,
+            name=sql.Identifier(name),
+            table=sql.Identifier(schema, relation),
+            definition=definition,
+        )
+        statements = (create,) if valid is None else (drop, create)
+        yield Step(f"built index {name} on {relation}", statements, transactional=not concurrently)
+
+    if conn and table.partitioned:
+        if index_is_valid(conn, table.schema, index_name(purpose, table.name, definition)):
+            return
+        # A partitioned index cannot be built concurrently, but it takes over its partitions' ready ones.
+        for schema, leaf in conn.run(Queries("postgres/schema")["leaves"], oid=table.oid).fetchall():
+            yield from build(schema, leaf, concurrently=True)
+    yield from build(table.schema, table.name, concurrently=bool(table.oid) and not table.partitioned)
+
+
+@contextmanager
+def migration_turn(settings: DatabaseSettings) -> Iterator[None]:
+    """One `migrate` at a time. The lock has its own connection, since index builds need no transaction."""
+    queries = Queries("postgres/schema")
+    with connect(settings) as conn, conn.atomic(queries["begin_turn"]):
+        while not conn.value(queries["take_turn"]):
+            time.sleep(0.2)
+        yield

@@ -1,0 +1,1 @@
+"""What runs a daemon: its loops, their supervisor, HTTP, logs and metrics."""

@@ -1,0 +1,145 @@
+-- Every listing returns the fields of ops.parked.Entry, and filters by event ids and by aggregate.
+
+-- name: of_sinks
+-- A hold with an error and no attempts waits out an outage of its own: its event is not parked. OFFSET 0 keeps
+-- each lookup a probe of an index, whatever the statistics say about tables that have only just filled.
+SELECT 'sink', h.sink,
+       CASE WHEN e.id <> e.head OR h.error IS NULL THEN 'held' WHEN h.attempts = 0 THEN 'waiting' ELSE 'parked' END,
+       e.event_id, e.event_type, e.aggregate_id, e.topic, h.error, h.attempts,
+       CASE WHEN e.id = e.head THEN h.since ELSE e.received_at END, h.retry_at,
+       CASE WHEN h.error IS NOT NULL THEN nullif(e.head_event_id, e.event_id) END, h.hold, e.id, NULL::int
+FROM {schema}.sink_holds h
+CROSS JOIN LATERAL (
+    SELECT id, event_id, event_type, aggregate_id, topic, received_at,
+           first_value(id) OVER in_order AS head, first_value(event_id) OVER in_order AS head_event_id
+    FROM {schema}.sink_events WHERE sink = h.sink AND hold = h.hold WINDOW in_order AS (ORDER BY id) OFFSET 0
+) e
+WHERE (%(sink)s::text IS NULL OR h.sink = %(sink)s)
+  AND (%(ids)s::text[] IS NULL OR e.event_id = ANY (%(ids)s::text[]))
+  AND (%(aggregate)s::text IS NULL OR e.aggregate_id = %(aggregate)s)
+ORDER BY h.sink, e.head, e.id;
+
+-- name: outboxes_with_holds
+SELECT outbox FROM {schema}.outboxes b
+WHERE EXISTS (SELECT FROM {schema}.outbox_holds h WHERE h.outbox = b.outbox AND state = 'parked');
+
+-- name: heads_of_outbox
+-- For an outbox that the settings do not describe, so that its held rows cannot be found.
+SELECT 'outbox', outbox, 'parked', event_id, NULL, aggregate_id, topic, error, attempts, since, retry_at, NULL,
+       hold, head, lane
+FROM {schema}.outbox_holds
+WHERE outbox = %(outbox)s AND state = 'parked'
+  AND (%(ids)s::text[] IS NULL OR event_id = ANY (%(ids)s::text[]))
+  AND (%(aggregate)s::text IS NULL OR aggregate_id = %(aggregate)s)
+ORDER BY head;
+
+-- name: of_outbox
+-- The head is found by its order value, in case these settings name its topic differently. Every join is a probe
+-- of an index: with no statistics on a flood of holds, the planner would compare each with every row.
+WITH holds AS MATERIALIZED (
+    SELECT * FROM {schema}.outbox_holds
+    WHERE outbox = {outbox} AND state = 'parked' AND (%(aggregate)s::text IS NULL OR aggregate_id = %(aggregate)s)
+), matched AS (
+    SELECT h.*, true AS is_head, r.*
+    FROM holds h CROSS JOIN LATERAL (
+        SELECT {order} AS id, h.event_id AS own_id, left({event_type}, 1024) AS event_type, {created_at} AS created_at
+        FROM {table} o
+        WHERE {lane} = h.lane AND {order} = h.head AND {pending}
+          AND left({event_id}, 1024) IS NOT DISTINCT FROM h.event_id OFFSET 0
+    ) r
+    UNION ALL
+    SELECT h.*, false, r.id, r.event_id, r.event_type, r.created_at
+    FROM (SELECT DISTINCT lane FROM holds) l
+    CROSS JOIN LATERAL (
+        SELECT {order} AS id, {hold} AS hold, left({event_id}, 1024) AS event_id,
+               left({event_type}, 1024) AS event_type, {created_at} AS created_at
+        FROM {table} o WHERE {lane} = l.lane AND {pending} ORDER BY {order} OFFSET 0
+    ) r
+    CROSS JOIN LATERAL (SELECT * FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = r.hold OFFSET 0) h
+    WHERE h.state = 'parked' AND (%(aggregate)s::text IS NULL OR h.aggregate_id = %(aggregate)s)
+      AND (r.id <> h.head OR r.event_id IS DISTINCT FROM h.event_id)
+)
+SELECT 'outbox', outbox, CASE WHEN is_head THEN 'parked' ELSE 'held' END, own_id, event_type, aggregate_id, topic,
+       error, attempts, CASE WHEN is_head THEN since ELSE greatest(since, created_at) END, retry_at,
+       CASE WHEN NOT is_head THEN event_id END, hold, id, lane
+FROM matched
+WHERE %(ids)s::text[] IS NULL OR own_id = ANY (%(ids)s::text[])
+ORDER BY head, id;
+
+-- name: records
+-- This and the queries below take a group of events of one sink or one lane. `place` counts them from 1.
+SELECT place, e.*
+FROM unnest(%(ids)s::bigint[]) WITH ORDINALITY AS wanted(id, place)
+CROSS JOIN LATERAL (
+    SELECT partition, kafka_offset, kafka_timestamp, key, value, corrected_value, header_names, header_values
+    FROM {schema}.sink_events WHERE id = wanted.id AND (hold IS NOT NULL) IS TRUE OFFSET 0) e;
+
+-- name: lock_sink_holds
+-- Returns their addresses, which the locks keep true. With `hold = ANY`, the planner may read every hold of the sink.
+SELECT h.hold, h.ctid::text
+FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
+CROSS JOIN LATERAL (
+    SELECT hold, ctid FROM {schema}.sink_holds WHERE sink = %(name)s AND hold = wanted.hold FOR UPDATE) h;
+
+-- name: retry_in_sink
+UPDATE {schema}.sink_holds SET retry_at = now() WHERE ctid = ANY (%(ctids)s::tid[]);
+
+-- name: correct_in_sink
+UPDATE {schema}.sink_events SET corrected_value = %(payload)s WHERE id = %(id)s;
+
+-- name: discard_in_sink
+-- Returns the holds that lost their oldest event.
+WITH discarded AS (
+    UPDATE {schema}.sink_events
+    SET (hold, key, value, corrected_value, header_names, header_values) = (NULL, NULL, NULL, NULL, NULL, NULL)
+    WHERE id = ANY (%(ids)s::bigint[])
+)
+SELECT wanted.hold FROM unnest(%(holds)s::bytea[], %(ids)s::bigint[]) AS wanted(hold, id)
+WHERE wanted.id = (SELECT id FROM {schema}.sink_events WHERE sink = %(name)s AND hold = wanted.hold ORDER BY id LIMIT 1);
+
+-- name: release_in_sink
+-- A hold goes with its last event. Otherwise a daemon releases the rest.
+WITH rest AS MATERIALIZED (
+    SELECT wanted.address,
+           (SELECT id FROM {schema}.sink_events WHERE sink = %(name)s AND hold = wanted.hold ORDER BY id LIMIT 1)
+    FROM unnest(%(holds)s::bytea[], %(ctids)s::tid[]) AS wanted(hold, address)
+), closed AS (
+    DELETE FROM {schema}.sink_holds WHERE ctid = ANY (ARRAY(SELECT address FROM rest WHERE id IS NULL))
+)
+UPDATE {schema}.sink_holds SET error = NULL, attempts = 0, retry_at = now()
+WHERE ctid = ANY (ARRAY(SELECT address FROM rest WHERE id IS NOT NULL));
+
+-- name: retry_in_outbox
+-- IS TRUE keeps the planner from reading the index of every parked hold.
+UPDATE {schema}.outbox_holds SET retry_at = now()
+WHERE outbox = %(name)s AND hold = ANY (%(holds)s::bytea[]) AND (state = 'parked') IS TRUE;
+
+-- name: holds_headed
+SELECT wanted.hold FROM unnest(%(holds)s::bytea[], %(ids)s::bigint[]) AS wanted(hold, id)
+WHERE wanted.id = (SELECT head FROM {schema}.outbox_holds WHERE outbox = %(name)s AND hold = wanted.hold);
+
+-- name: rows
+-- Each column as text, which no value can refuse.
+SELECT wanted.place, found.*
+FROM unnest(%(ids)s::bigint[], %(event_ids)s::text[]) WITH ORDINALITY AS wanted(id, event_id, place)
+CROSS JOIN LATERAL (
+    SELECT {columns} FROM {table} o
+    WHERE {lane} = %(lane)s AND {order} = wanted.id AND {pending}
+      AND left({event_id}, 1024) IS NOT DISTINCT FROM wanted.event_id) found;
+
+-- name: correct_in_outbox
+UPDATE {table} o SET {payload} = %(payload)s
+WHERE {lane} = %(lane)s AND {order} = %(id)s AND {pending}
+  AND left({event_id}, 1024) IS NOT DISTINCT FROM %(event_id)s::text;
+
+-- name: discard_in_outbox
+DELETE FROM {table} o
+WHERE {lane} = %(lane)s AND {order} = ANY (%(ids)s::bigint[]) AND {pending}
+  AND (({order}, left({event_id}, 1024) IS NULL, coalesce(left({event_id}, 1024), '') COLLATE "C") IN (
+      SELECT id, event_id IS NULL, coalesce(event_id, '')
+      FROM unnest(%(ids)s::bigint[], %(event_ids)s::text[]) AS wanted(id, event_id))) IS TRUE;
+
+-- name: audit
+INSERT INTO {schema}.audit (actor, action, subject, reason, detail)
+SELECT %(actor)s || ' as ' || session_user, %(action)s, subject, reason, detail
+FROM unnest(%(subjects)b::text[], %(reasons)b::text[], %(details)b::jsonb[]) AS entry(subject, reason, detail);
