@@ -36,6 +36,8 @@ def main(seed, minutes, rate, sagas):
         click.echo(f"{label:<28}{figure:>10,}")
     for line in surprises[:5]:
         click.echo(line)
+    for side, event_id, error in verdict.wrongly_parked[:5]:
+        click.echo(f"wrongly parked in the {side}: {event_id}: {error}")
     for place, findings in (("topic", verdict.topic), ("effects", verdict.effects)):
         for kind, ids in findings.faults().items():
             click.echo(f"{kind} in the {place}: {ids[:5]}")

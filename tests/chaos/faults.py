@@ -66,9 +66,7 @@ def _then(mend, *subjects):
 
 
 def end_daemon(fleet, number, name):
-    daemon = fleet.daemons.pop(name)
-    assert daemon.returncode is None, f"{name} ended by itself:\n{daemon.describe()}"
-    daemon.stop(number)
+    fleet.take(name).stop(number)
     return _then(fleet.start, name)
 
 

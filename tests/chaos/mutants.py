@@ -3,17 +3,23 @@
 import sys
 
 from relay.cli import main
-from relay.inbox.apply.table import Inbox
-from relay.inbox.consumer import member
-from relay.outbox.delivery.producer import RoundProducer
-from relay.outbox.store.table import Outbox
-from relay.postgres import queries
+from relay.inbox import member
+from relay.inbox.blame import Blame
+from relay.inbox.table import Inbox
+from relay.outbox.producer import RoundProducer
+from relay.outbox.rehearsal import Rehearsal
+from relay.outbox.table import Outbox
 
 
 def _rewrite(file, name, old, new):
     templates = queries._templates(file)
     assert old in templates[name], f"{name} in {file}.sql no longer has {old!r}"
     templates[name] = templates[name].replace(old, new)
+
+
+def _replace(owner, name, method):
+    assert hasattr(owner, name), f"{owner.__name__} no longer has {name}"
+    setattr(owner, name, method)
 
 
 def mark_before_acknowledgement():
@@ -23,9 +29,9 @@ def mark_before_acknowledgement():
 
 def no_lane_lock():
     """Rows are locked instead, as in most pollers."""
-    _rewrite("outbox/lanes", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
-    _rewrite("outbox/lanes", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
-    Outbox.locked = lambda *_: []
+    _rewrite("outbox", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
+    _rewrite("outbox", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
+    _replace(Outbox, "locked", lambda *_: [])
 
 
 def no_dedup():
@@ -40,6 +46,12 @@ def no_hold():
 
 def reads_aborted_transactions():
     member._REQUIRED["isolation.level"] = "read_uncommitted"
+
+
+def no_witness():
+    """An event that fails alone is parked, with no check that any other would succeed."""
+    _replace(Rehearsal, "_has_control", lambda *_: True)
+    _replace(Blame, "_has_failed_around_a_witness", lambda *_: True)
 
 
 if __name__ == "__main__":

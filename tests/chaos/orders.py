@@ -4,11 +4,12 @@ import contextlib
 import random
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import psycopg
 from confluent_kafka import KafkaException, Producer
 
-from tests.chaos import handler
+from tests.chaos import handler, triggers
 from tests.chaos.faults import Fault, Injector, standard_faults
 from tests.chaos.rig import Fleet
 from tests.support import checker
@@ -20,26 +21,14 @@ PARTITIONS = 6
 AGGREGATES = 500
 TOPIC_LIMIT = 200_000
 SETTLE_SECONDS = 300
-# Installed once, since DDL in the middle of a run would stop the writers.
-MARK_TRIGGER = """
-CREATE TABLE antidotes (event_id text PRIMARY KEY);
-CREATE FUNCTION hinder() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    IF OLD.event_type = 'Slow' THEN
-        PERFORM pg_sleep(0.02);
-    ELSIF NOT EXISTS (SELECT FROM antidotes WHERE event_id = OLD.event_id) THEN
-        RAISE SQLSTATE 'XX000';
-    END IF;
-    RETURN NEW;
-END $$;
-CREATE TRIGGER hinder BEFORE UPDATE ON outbox FOR EACH ROW
-WHEN (OLD.event_type IN ('Slow', 'Unmarkable')) EXECUTE FUNCTION hinder()
-"""
-CURE = "INSERT INTO antidotes SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING"
-# Each is a method of Orders, with its weight among the random faults. It writes bad events to aggregates below
-# BAD_AGGREGATES, yields their ids, and cures them on leaving. test_chaos.py checks each for Isolation too.
-BAD_EVENTS = {"oversized_event": 5, "poison_event": 5, "unmarkable_rows": 3, "slow_trigger": 1}
+# Event types that fail until they are cured. Each is written to aggregates below BAD_AGGREGATES.
+BAD_EVENTS = ("oversized event", "unmarkable row", *handler.FAILURES)
 BAD_AGGREGATES = 25
+# The others take many seconds to be parked, so a short random run leaves them out.
+QUICK_BAD_EVENTS = ("oversized event", "handler raises")
+NEVER_PARKED = "handler unavailable"
+# The codes that bad events fail with, and an unreachable foreign server's: no code tells the two apart.
+OUTAGE_STATES = ("42601", "42501", "XX000", "HV00N")
 
 
 @dataclass
@@ -48,29 +37,38 @@ class Verdict:
     repeats: int
     topic: checker.Findings
     effects: checker.Findings
+    wrongly_parked: list[tuple[str, str, str]]  # the side, the event's id and the error
 
     def counts(self):
         kinds = ("lost", "phantom", "doubled", "overtaken")
-        return {kind: len({*getattr(self.topic, kind), *getattr(self.effects, kind)}) for kind in kinds}
+        found = {kind: len({*getattr(self.topic, kind), *getattr(self.effects, kind)}) for kind in kinds}
+        return found | {"wrongly parked": len(self.wrongly_parked)}
+
+    def assert_clean(self):
+        self.topic.assert_clean()
+        self.effects.assert_clean()
+        assert not self.wrongly_parked, f"Wrongly parked: {self.wrongly_parked[:5]}"
 
 
 class Orders(contextlib.ExitStack):
     """`mutant` names a fault of mutants.py that every relay process is to have. `env` is the publishers'."""
 
-    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None):
+    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None, handler_timeout=5):
         super().__init__()
         self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
         self._module = ("tests.chaos.mutants", mutant) if mutant else ()
-        self._chance = random.Random(seed)
+        self._chance, self._handler_timeout = random.Random(seed), handler_timeout
 
     def __enter__(self):
         rig, sink = self.rig, unique_name("effects")
         self.source, self.target = rig.database(0), rig.database(1)
-        self.source.execute(MARK_TRIGGER)
+        self.source.execute(triggers.SOURCE)
+        self.target.execute(triggers.TARGET)
         self.target.execute(handler.TABLES)
         self.topic = rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
         self._publishing = {"database": self.source, "settings": {"outbox": {"topic": self.topic}}}
-        own = {"topics": [self.topic], "python_batch": "tests.chaos.handler:apply", "handler_timeout": 5}
+        own = {"topics": [self.topic], "python_batch": "tests.chaos.handler:apply"}
+        own["handler_timeout"] = self._handler_timeout
         self._sinking = {"database": self.target, "settings": {"sinks": {sink: own}}}
         self._sink = sink
         self.fleet = self.enter_context(Fleet(rig, *self._module))
@@ -96,13 +94,22 @@ class Orders(contextlib.ExitStack):
     def wait_for(self, condition, what, timeout=SETTLE_SECONDS):
         return wait_until(lambda: self.fleet.check_running() or condition(), timeout, what)
 
-    def faults(self):
+    def faults(self, *, slow):
+        """Without `slow`, only those that are over in a few seconds."""
+        slow_faults = [
+            *(
+                Fault(kind, 1, "a slow bad event", partial(self.bad_event, kind), 4)
+                for kind in BAD_EVENTS
+                if kind not in QUICK_BAD_EVENTS
+            ),
+            Fault("slow trigger", 1, "slow trigger", self.slow_trigger, 0),
+        ]
         return [
             *standard_faults(self.rig, self.fleet),
-            *(
-                Fault(name.replace("_", " "), weight, name, getattr(self, name), 8)
-                for name, weight in BAD_EVENTS.items()
-            ),
+            *(slow_faults if slow else ()),
+            *(Fault(kind, 5, kind, partial(self.bad_event, kind), 8) for kind in QUICK_BAD_EVENTS),
+            Fault("every mark fails", 2, "the outbox", partial(self.outage, self.source), 8),
+            Fault("every handler call fails", 2, "the handler", partial(self.outage, self.target), 8),
             Fault("late commit", 4, "late commit", self.late_commit, 10),
             Fault("aborted Kafka transaction", 2, "stranger", self.aborted_transaction, 2),
         ]
@@ -118,29 +125,61 @@ class Orders(contextlib.ExitStack):
         _patiently(attempt)
         return ids
 
-    @contextlib.contextmanager
-    def oversized_event(self, order=None):
-        ids = self.write(order, padding=TOPIC_LIMIT + 1)
-        yield ids
-        mend = "UPDATE outbox SET payload = payload - 'padding' WHERE event_id = ANY (%s)"
-        _patiently(lambda: self.source.execute(mend, [ids]))
+    def write_bad(self, kind, order=None):
+        """Returns the ids that committed. Unmarkable rows come in a run, so that no neighbour is a good one."""
+        orders = range(BAD_AGGREGATES) if kind == "unmarkable row" else [order]
+        padding = TOPIC_LIMIT + 1 if kind == "oversized event" else 0
+        tried = [id for order in orders for id in self.write(order, event_type=kind, padding=padding)]
+        committed = "SELECT event_id FROM written_events WHERE event_id = ANY (%s)"
+        return _patiently(lambda: self.source.column(committed, [tried]))
+
+    def wait_until_set_aside(self, kind, ids, timeout=SETTLE_SECONDS):
+        database = self.target if kind in handler.FAILURES else self.source
+        state = "waiting" if kind == NEVER_PARKED else "parked"
+        query = "SELECT DISTINCT event_id FROM hold_history WHERE state = %s"
+
+        def set_aside():
+            time.sleep(0.2)
+            return set(ids) <= set(_patiently(lambda: database.column(query, [state])))
+
+        self.wait_for(set_aside, f"{kind!r} to be {state}", timeout)
+
+    def cure(self, kind, ids):
+        database = self.target if kind in handler.FAILURES else self.source
+        statement = "INSERT INTO antidotes SELECT unnest(%s::text[]) ON CONFLICT DO NOTHING"
+        if kind == "oversized event":
+            statement = "UPDATE outbox SET payload = payload - 'padding' WHERE event_id = ANY (%s)"
+        _patiently(lambda: database.execute(statement, [ids]))
+        self._retry_after_crashes()
+
+    def _retry_after_crashes(self):
+        """An event that was parked for killing its process has no timed retry. It needs an operator."""
+        query = """SELECT event_id FROM relay.sink_holds JOIN relay.sink_events USING (sink, hold)
+                   WHERE retry_at IS NULL AND error LIKE 'the process died%%' ORDER BY id LIMIT 1"""
+        for event_id in _patiently(lambda: self.target.column(query, [])):
+            self.fleet.command("parked", "retry", event_id, **self._sinking).wait(SETTLE_SECONDS)
 
     @contextlib.contextmanager
-    def poison_event(self, order=None):
-        ids = self.write(order, event_type="Poison")
-        yield ids
-        _patiently(lambda: self.target.execute(CURE, [ids]))
+    def bad_event(self, kind, order=None):
+        """Begins once the relay has set the event aside, whatever other faults delay that."""
+        ids = self.write_bad(kind, order)
+        self.wait_until_set_aside(kind, ids)
+        yield
+        self.cure(kind, ids)
 
     @contextlib.contextmanager
-    def unmarkable_rows(self):
-        ids = [id for order in range(BAD_AGGREGATES) for id in self.write(order, event_type="Unmarkable")]
-        yield ids
-        _patiently(lambda: self.source.execute(CURE, [ids]))
+    def slow_trigger(self, order=None):
+        """Marking these rows in one batch outlasts the database's timeout. They are good rows all the same."""
+        self.write(order, count=300, event_type="slow trigger")
+        yield
 
     @contextlib.contextmanager
-    def slow_trigger(self):
-        """Marking these rows in one batch outlasts the database's timeout. Nothing cures them."""
-        yield self.write(count=250, event_type="Slow")
+    def outage(self, database, state=None):
+        """Every mark in the source fails, or every handler call in the target, on connections that stay up."""
+        state = state or self._chance.choice(OUTAGE_STATES)
+        _patiently(lambda: database.execute("INSERT INTO outage VALUES (%s)", [state]))
+        yield
+        _patiently(lambda: database.execute("DELETE FROM outage"))
 
     @contextlib.contextmanager
     def late_commit(self):
@@ -187,13 +226,14 @@ class Orders(contextlib.ExitStack):
         self.wait_for(lambda: time.sleep(0.5) or not self.source.value(unpublished), "an empty outbox")
 
     def settle(self):
-        """The daemons that lived through the faults must finish the work themselves, unaided."""
+        """The daemons that lived through the faults must finish the work themselves, unaided but for crashes."""
         self.empty_the_outbox()
         stored = "SELECT partition, next_offset FROM relay.offsets"
         aside = "SELECT count(*) FROM relay.sink_events"
 
         def sinks_finished():
             time.sleep(0.5)
+            self._retry_after_crashes()
             with contextlib.suppress(KafkaException):
                 ends, offsets = self.rig.topics.end_offsets(self.topic), dict(self.target.execute(stored))
                 caught_up = all(offsets.get(partition, 0) >= end for partition, end in ends.items())
@@ -213,7 +253,18 @@ class Orders(contextlib.ExitStack):
             len(in_topic) - len(set(in_topic)),
             checker.check(committed, in_topic, allow_repeats=True),
             checker.check(committed, self.target.column("SELECT event_id FROM effects ORDER BY id")),
+            self.wrongly_parked(),
         )
+
+    def wrongly_parked(self):
+        """The events that were ever parked on a side where they do not fail, or that should only have waited."""
+        query = """SELECT event_id, min(error) FROM hold_history
+                   WHERE state = 'parked' AND (event_type = ANY (%s)) IS NOT TRUE GROUP BY event_id"""
+        sides = (
+            ("outbox", self.source, [kind for kind in BAD_EVENTS if kind not in handler.FAILURES]),
+            ("sink", self.target, [kind for kind in handler.FAILURES if kind != NEVER_PARKED]),
+        )
+        return [(side, *row) for side, database, bad in sides for row in database.execute(query, [bad])]
 
 
 def _patiently(work):
@@ -224,9 +275,12 @@ def _patiently(work):
     return wait_until(attempt, SETTLE_SECONDS, "PostgreSQL")[0]
 
 
-def run(rig, seed, seconds, rate, say=print):
+def run(rig, seed, seconds, rate, say=print, *, slow=True):
     """Returns the verdict, the faults that were done, and any error that the relay did not expect."""
-    with Orders(rig, seed, rate) as orders, Injector(orders.fleet, orders.faults(), seed, say) as injector:
+    with (
+        Orders(rig, seed, rate) as orders,
+        Injector(orders.fleet, orders.faults(slow=slow), seed, say) as injector,
+    ):
         began = time.monotonic()
         repartitions = [Fault("repartition", 0, "the topic", orders.repartition, 0)]
 

@@ -5,6 +5,7 @@ import sys
 import threading
 
 from relay.sandbox import Kafka, Postgres
+from tests.chaos.handler import CRASH_STATUS
 from tests.support.databases import Database
 from tests.support.proxy import Proxy
 from tests.support.runner import QUICK_SESSIONS, Relay
@@ -27,7 +28,7 @@ _BROKER = {
     "controlled.shutdown.enable": False,
 }
 # A crash here ends processes, not the machine, so what was written without fsync is still there.
-_POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB"}
+_POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB", "deadlock_timeout": "300ms"}
 
 
 class Rig(contextlib.ExitStack):
@@ -64,13 +65,13 @@ class Rig(contextlib.ExitStack):
 
 
 class Fleet(contextlib.AbstractContextManager):
-    """Named daemons. None may end unless a fault ends it."""
+    """Named daemons. None may end unless a fault ends it, or a handler that exits on purpose."""
 
     def __init__(self, rig, module="relay", *before):
         self.relay = Relay(rig.kafka.bootstrap, (sys.executable, "-m", module, *before))
         self.relay.env |= IMPATIENT
         self.daemons = {}
-        self._rig, self._recipes, self._lock = rig, {}, threading.Lock()
+        self._rig, self._recipes, self._lock = rig, {}, threading.RLock()
 
     def add(self, name, *arguments, database, settings=None, env=None):
         self._recipes[name] = arguments, {"database": database, "settings": settings, "env": env}
@@ -85,10 +86,20 @@ class Fleet(contextlib.AbstractContextManager):
         with self._lock:
             return self.relay.start(*arguments, database=self._rig.proxied(database), http=False, **options)
 
+    def take(self, name):
+        """Hands a daemon to a fault, which is to end it and start the next."""
+        with self._lock:
+            self.check_running()
+            return self.daemons.pop(name)
+
     def check_running(self):
-        for name, daemon in self.daemons.copy().items():
-            if daemon.returncode is not None and self.daemons.get(name) is daemon:
-                raise AssertionError(f"{name} ended by itself:\n{daemon.describe()}")
+        """Also restarts a daemon whose handler has exited, as a service manager would."""
+        with self._lock:
+            for name, daemon in self.daemons.copy().items():
+                status = daemon.returncode
+                assert status in (None, CRASH_STATUS), f"{name} ended by itself:\n{daemon.describe()}"
+                if status == CRASH_STATUS:
+                    self.start(name)
 
     def surprises(self):
         """Errors that the relay did not know to be an outage or a bad event."""

@@ -1,6 +1,7 @@
 """A short run of the fault suite, and proof that its verdict can be bad."""
 
 import contextlib
+import itertools
 
 import psycopg
 import pytest
@@ -23,11 +24,10 @@ def rig():
 
 
 def test_random_faults_break_no_guarantee(rig):
-    verdict, done, surprises = orders.run(rig, seed=1, seconds=30, rate=RATE)
+    verdict, done, surprises = orders.run(rig, seed=1, seconds=30, rate=RATE, slow=False)
     assert done["repartition"] == 1
     assert done.total() > 3
-    verdict.topic.assert_clean()
-    verdict.effects.assert_clean()
+    verdict.assert_clean()
     assert surprises == []
 
 
@@ -35,39 +35,47 @@ def broker_links(scene):
     return [link for name, link in scene.rig.links.items() if name.startswith("broker")]
 
 
-def logged(scene, event):
-    return any(daemon.logs(event) for daemon in scene.fleet.daemons.values())
-
-
 def wait_for_mark(scene, ids):
     marked = "SELECT count(published_at) FROM outbox WHERE event_id = ANY (%s)"
     scene.wait_for(lambda: scene.source.value(marked, [ids]), "a mark", PATIENCE)
 
 
-@pytest.fixture(scope="class")
-def quiet_scene(rig):
-    with Orders(rig, rate=RATE) as scene:
-        scene.empty_the_outbox()
-        yield scene
+def wait_for_effects(scene, ids):
+    applied = "SELECT count(*) FROM effects WHERE event_id = ANY (%s)"
+    scene.wait_for(lambda: scene.target.value(applied, [ids]) == len(ids), "the effects", PATIENCE)
 
 
-class TestIsolation:
-    """A class, so that its daemons end before the next test breaks their links."""
+def sit_through_an_outage(scene, database):
+    """Lasts until the relay has failed often enough to narrow a batch down to one event."""
+    failures = "SELECT coalesce(pg_sequence_last_value('outage_failures'), 0)"
+    with scene.outage(database, "XX000"):
+        scene.wait_for(lambda: database.value(failures) >= 40, "failures in the outage", PATIENCE)
 
-    @pytest.mark.parametrize("bad_event", orders.BAD_EVENTS)
-    def test_other_aggregates_flow_past(self, quiet_scene, bad_event):
-        scene, others = quiet_scene, range(orders.BAD_AGGREGATES, orders.BAD_AGGREGATES + 60)
-        applied = "SELECT count(*) FROM effects WHERE event_id = ANY (%s)"
-        repeats = scene.verdict().repeats
-        with getattr(scene, bad_event)() as bad:
-            good = [id for order in others for id in scene.write(order)]
-            scene.wait_for(lambda: scene.target.value(applied, [good]) == len(good), "the others", PATIENCE)
+
+def test_each_bad_event_stops_only_its_own_aggregate(rig):
+    """All at once, since one after another they would take minutes. The writers go on meanwhile."""
+    spare = itertools.count(orders.AGGREGATES)  # aggregates that no writer uses
+    with Orders(rig, rate=RATE, handler_timeout=2) as scene:
+        sit_through_an_outage(scene, scene.source)
+        sit_through_an_outage(scene, scene.target)
+        bad, held = {}, []
+        for kind in orders.BAD_EVENTS:
+            order = ORDER if kind == "unmarkable row" else next(spare)
+            bad[kind] = scene.write_bad(kind, order)
+            held += scene.write(order)
+        with scene.slow_trigger(slow := next(spare)):
+            for kind, ids in bad.items():
+                scene.wait_until_set_aside(kind, ids, 3 * PATIENCE)
+            others = [slow, *itertools.islice(spare, 60)]
+            wait_for_effects(scene, [id for order in others for id in scene.write(order)])
+        assert not scene.target.column("SELECT event_id FROM effects WHERE event_id = ANY (%s)", [held])
+
+        for kind, ids in bad.items():
+            scene.cure(kind, ids)
         scene.settle()
         verdict = scene.verdict()
-        verdict.topic.assert_clean()
-        verdict.effects.assert_clean()
-        # Each of the six workers may send one batch before its process learns that marks fail.
-        assert verdict.repeats - repeats <= 6 * len(bad + good)
+        verdict.assert_clean()
+        assert verdict.repeats < verdict.committed, "rows that could not be marked were sent again and again"
         assert scene.fleet.surprises() == []
 
 
@@ -96,14 +104,24 @@ def repeat_events(scene):
 
 
 def park_an_event(scene):
-    with scene.oversized_event(ORDER):
-        scene.wait_for(lambda: logged(scene, "parked"), "the parking", PATIENCE)
+    with scene.bad_event("oversized event", ORDER):
         wait_for_mark(scene, scene.write(ORDER))
 
 
 def abort_a_transaction(scene):
     with scene.aborted_transaction():
         pass
+
+
+def fail_everything(scene):
+    """The event gets to the sink too, since its mark fails only after it was sent."""
+
+    def parked_on_both_sides():
+        return {side for side, _, _ in scene.wrongly_parked()} == {"outbox", "sink"}
+
+    with scene.outage(scene.target, "XX000"), scene.outage(scene.source, "XX000"):
+        scene.write(ORDER)
+        scene.wait_for(parked_on_both_sides, "a good event to be parked", PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +132,7 @@ def abort_a_transaction(scene):
         ("no_dedup", repeat_events, "doubled", {}),
         ("no_hold", park_an_event, "overtaken", {}),
         ("reads_aborted_transactions", abort_a_transaction, "phantom", {}),
+        ("no_witness", fail_everything, "wrongly parked", {}),
     ],
 )
 def test_the_verdict_catches_a_broken_relay(rig, mutant, provoke, finding, env):
