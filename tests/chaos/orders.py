@@ -98,11 +98,11 @@ class Orders(contextlib.ExitStack):
         """Without `slow`, only those that are over in a few seconds."""
         slow_faults = [
             *(
-                Fault(kind, 1, "a slow bad event", partial(self.bad_event, kind), 4)
+                Fault(kind, 2, "a slow bad event", partial(self.bad_event, kind), 4)
                 for kind in BAD_EVENTS
                 if kind not in QUICK_BAD_EVENTS
             ),
-            Fault("slow trigger", 1, "slow trigger", self.slow_trigger, 0),
+            Fault("slow trigger", 2, "slow trigger", self.slow_trigger, 0),
         ]
         return [
             *standard_faults(self.rig, self.fleet),

@@ -28,6 +28,7 @@ _BROKER = {
     "controlled.shutdown.enable": False,
 }
 # A crash here ends processes, not the machine, so what was written without fsync is still there.
+# deadlock_timeout is below every lock timeout of a handler, so that a deadlock is reported as one.
 _POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB", "deadlock_timeout": "300ms"}
 
 
