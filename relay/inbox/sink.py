@@ -188,6 +188,10 @@ class Sink:
             else:
                 pause = self._outage.failed(error)
             self._next_job = time.monotonic() + pause
+            if not (job.batch or job.asked) and _moved(member):  # a retry that hung, or lost the connection
+                self._next_upkeep = self._next_job + _PAUSE_PER_FAILED_RETRY * (
+                    time.monotonic() - job.started
+                )
             for reading in job.asked:  # the partitions that have their offsets get a turn first
                 reading.position_after = self._next_job + _TURN
         else:

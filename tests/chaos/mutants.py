@@ -3,12 +3,13 @@
 import sys
 
 from relay.cli import main
-from relay.inbox import member
-from relay.inbox.blame import Blame
-from relay.inbox.table import Inbox
-from relay.outbox.producer import RoundProducer
-from relay.outbox.rehearsal import Rehearsal
-from relay.outbox.table import Outbox
+from relay.inbox.apply.blame import Blame
+from relay.inbox.apply.table import Inbox
+from relay.inbox.consumer import member
+from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.store.rehearsal import Rehearsal
+from relay.outbox.store.table import Outbox
+from relay.postgres import queries
 
 
 def _rewrite(file, name, old, new):
@@ -29,8 +30,8 @@ def mark_before_acknowledgement():
 
 def no_lane_lock():
     """Rows are locked instead, as in most pollers."""
-    _rewrite("outbox", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
-    _rewrite("outbox", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
+    _rewrite("outbox/lanes", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
+    _rewrite("outbox/lanes", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
     _replace(Outbox, "locked", lambda *_: [])
 
 
