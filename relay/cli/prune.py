@@ -18,10 +18,10 @@ from relay.maintenance.pruning import (
     KEYS,
     Behind,
     Keys,
+    OutboxPruner,
     Pruner,
     SinkPruner,
     Swept,
-    outbox_pruner,
     saga_pruner,
 )
 from relay.maintenance.site import Site
@@ -99,7 +99,7 @@ def _pruners(
     if outbox or (everything and settings.outbox.enabled and settings.outbox.retention):
         if site.outbox is None:
             raise RelayError(f"These settings describe no outbox in {site.name}.")
-        pruners.append(outbox_pruner(site, site.outbox, retention(settings.outbox.retention, "outbox")))
+        pruners.append(OutboxPruner(site, site.outbox, retention(settings.outbox.retention, "outbox")))
     for name in [name for name, sink in known.items() if sink.settings.retention] if everything else sinks:
         if name not in known:
             raise RelayError(f"There is no sink {name!r}. Known here: {', '.join(known) or 'none'}.")

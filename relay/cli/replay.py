@@ -23,7 +23,8 @@ from relay.cli.sites import (
     until_option,
     with_option,
 )
-from relay.ops.replay import Plan, Replay, Selection
+from relay.ops.replay import Plan, Replay
+from relay.outbox.store.history import Selection
 
 _REPEATS = (
     "Each is sent with its old id. Sinks drop repeats, so it takes effect only where it has not yet; other "

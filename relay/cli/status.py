@@ -47,7 +47,7 @@ def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as
         if clear_deletes:
             if site.outbox is None:
                 raise RelayError(f"These settings describe no outbox in {site.name}. Use its publisher's.")
-            Deletes(site.conn, site.outbox, site.settings).clear()
+            Deletes(site.outbox).clear()
 
         def look() -> Reading:
             now = read_status(site, cluster, max_age)

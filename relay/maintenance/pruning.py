@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from psycopg import sql
 
-from relay.errors import ConfigError
 from relay.inbox.consumer.offsets import is_reset
 from relay.kafka.cluster import Cluster, Partition, partitions_of
 from relay.maintenance.site import Site, Stored
+from relay.outbox.store import Store
 from relay.outbox.store.deletes import count_own
-from relay.outbox.store.history import is_published, published_at
-from relay.outbox.store.table import Outbox
+from relay.outbox.store.history import History
 from relay.postgres.catalog import Table, require_table
 from relay.postgres.connection import opening
 from relay.postgres.queries import Queries, compose, fragment
@@ -85,29 +84,19 @@ class Pruner:
         return self._site.conn.run(self._queries["delete"], **where).rowcount
 
 
-class _OutboxPruner(Pruner):
-    """Counts what it deletes, so that it is not taken for a loss."""
+class OutboxPruner(Pruner):
+    """Deletes an outbox's published rows, and counts them so that they are not taken for a loss."""
 
-    def __init__(self, site: Site, outbox: Outbox, retention: float, age: sql.Composable) -> None:
-        mapping, self._outbox = outbox.mapping, outbox.name
-        super().__init__(site, f"outbox {outbox.name}", mapping.table, retention, is_published(mapping), age)
+    def __init__(self, site: Site, outbox: Store, retention: float) -> None:
+        self._outbox = outbox.name
+        super().__init__(
+            site, f"outbox {outbox.name}", outbox.mapping.table, retention, *History(outbox).expiry()
+        )
 
     def _delete(self, where: dict[str, object]) -> int:
         rows = super()._delete(where)
         count_own(self._site.conn, self._site.settings, self._outbox, rows)
         return rows
-
-
-def outbox_pruner(site: Site, outbox: Outbox, retention: float) -> Pruner:
-    mapping = outbox.mapping
-    marked = published_at(mapping)
-    if marked is None and "created_at" not in mapping.columns:
-        raise ConfigError(
-            f"outbox.retention: {mapping.table} has no time to count from. Set outbox.columns.created_at, or "
-            "remove the retention."
-        )
-    age = compose("coalesce({marked}, {created})", marked=marked or sql.NULL, created=mapping.created_at)
-    return _OutboxPruner(site, outbox, retention, age)
 
 
 def saga_pruner(site: Site, retention: float) -> Pruner:

@@ -20,13 +20,13 @@ from relay.maintenance.pruning import (
     Behind,
     Extent,
     Keys,
+    OutboxPruner,
     Pruner,
     SinkPruner,
-    outbox_pruner,
     saga_pruner,
 )
 from relay.maintenance.site import Site
-from relay.outbox.store.table import Outbox
+from relay.outbox.store import open_store
 from relay.runtime.loop import Loop, Service
 
 log = structlog.get_logger()
@@ -163,4 +163,4 @@ def retention_services(
 
 
 def _of_outbox(site: Site, retention: float) -> Pruner:
-    return outbox_pruner(site, Outbox.open(site.conn, site.settings), retention)
+    return OutboxPruner(site, open_store(site.conn, site.settings), retention)

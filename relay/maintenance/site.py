@@ -14,7 +14,7 @@ from relay.errors import ConfigError, Unavailable
 from relay.errors.text import describe
 from relay.inbox.setup import open_inbox
 from relay.kafka.cluster import Partition
-from relay.outbox.store.table import Outbox
+from relay.outbox.store import Store, open_store
 from relay.postgres.catalog import Table, find_table
 from relay.postgres.connection import Connection, connect, connection_parameters, opening
 from relay.postgres.migrations import require_migrated, schema_of
@@ -76,18 +76,18 @@ class Site:
         return conn
 
     @cached_property
-    def outbox(self) -> Outbox | None:
+    def outbox(self) -> Store | None:
         """None unless the settings describe one. A table that they name must be there."""
         own = self.settings.outbox
         if not own.enabled:
             return None
         if own.model_fields_set:
-            return Outbox.open(self.conn, self.settings)
+            return open_store(self.conn, self.settings)
         table = find_table(self.conn, own.table, "outbox.table")
         if table is None or f"{table.schema}.{table.name}" not in self.outbox_names():
             return None
         try:
-            return Outbox.open(self.conn, self.settings)
+            return open_store(self.conn, self.settings)
         except ConfigError as error:
             raise OutOfReach(
                 f"{error} Or use its publisher's settings, or set outbox.enabled = false."

@@ -8,9 +8,8 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import EXIT_ATTENTION, RelayError
-from relay.outbox.store import deletes
+from relay.outbox.store import Store, StoreLink, deletes
 from relay.outbox.store.row_security import estimate_hidden, find_restriction
-from relay.outbox.store.table import OutboxLink
 from relay.runtime import metrics
 from relay.runtime.loop import Loop
 
@@ -27,20 +26,20 @@ class CannotDrain(RelayError):
     exit_code = EXIT_ATTENTION
 
 
-class _Watch(OutboxLink):
+class _Watch:
     """Sets the two gauges and logs their warnings. Its loop and a drain take turns on one connection."""
 
     name = "outbox-watch"
 
     def __init__(self, settings: Settings, *, drain: bool) -> None:
-        super().__init__(settings)
+        self._settings, self._link = settings, StoreLink(settings, self._opened)
         self._drain = drain
         self._turn = Lock()
         self._logged: dict[str, float] = {}
         self._stalled = False
 
-    def opened(self) -> None:
-        self._deletes = deletes.Deletes(self._link.conn, self.outbox, self._settings)
+    def _opened(self, store: Store) -> None:
+        self._deletes = deletes.Deletes(store)
 
     def step(self) -> float:
         was_stalled = self._stalled
@@ -52,8 +51,8 @@ class _Watch(OutboxLink):
     def look(self) -> list[str]:
         """Returns a line for each problem."""
         with self._turn:
-            conn, settings, label = self.connect(), self._settings, self._settings.outbox.table
-            table = self.outbox.mapping.table
+            store, settings, label = self._link.open(), self._settings, self._settings.outbox.table
+            conn, table = store.conn, store.mapping.table
             restriction = find_restriction(conn, settings, table)
             hidden = estimate_hidden(conn, settings, table) if restriction else 0
             metrics.HIDDEN_ROWS.labels(label).set(hidden)
@@ -66,10 +65,10 @@ class _Watch(OutboxLink):
                 found["hidden_rows"] = hidden, restriction.problem, restriction.fix
             if lost:
                 found["foreign_deletes"] = lost, deletes.explain(lost), _CLEAR
-            self._log(found)
-            return [f"{self.outbox.name}: {problem}: {fix}" for _, problem, fix in found.values()]
+            self._log(store.name, found)
+            return [f"{store.name}: {problem}: {fix}" for _, problem, fix in found.values()]
 
-    def _log(self, found: dict[str, tuple[int, str, str]]) -> None:
+    def _log(self, outbox: str, found: dict[str, tuple[int, str, str]]) -> None:
         now = time.monotonic()
         self._logged = {
             event: at
@@ -79,11 +78,13 @@ class _Watch(OutboxLink):
         for event, (rows, problem, fix) in found.items():
             if event not in self._logged:
                 self._logged[event] = now
-                log.warning(event, outbox=self.outbox.name, rows=rows, problem=problem, fix=fix)
+                log.warning(event, outbox=outbox, rows=rows, problem=problem, fix=fix)
 
     def close(self) -> None:
         with self._turn:
-            super().close()
+            self._link.close()
+
+    recover = close
 
 
 class WatchService:

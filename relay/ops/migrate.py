@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from relay.config import Settings
 from relay.inbox.setup import inbox_steps
+from relay.outbox.store import open_store
 from relay.outbox.store.setup import outbox_steps
-from relay.outbox.store.table import Outbox
 from relay.postgres.connection import Connection, connect
 from relay.postgres.migrations import Step, migration_steps, migration_turn
 
@@ -23,4 +23,4 @@ def carry_out(settings: Settings) -> Iterator[str]:
             step.run(conn)
             yield step.note
         if settings.outbox.enabled:
-            Outbox.open(conn, settings)
+            open_store(conn, settings)

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal
 
-from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings, limits
@@ -17,12 +16,13 @@ from relay.emitter import dump_json
 from relay.errors import BadEvent, RelayError
 from relay.formats import envelopes as formats
 from relay.inbox.consumer.records import as_text
-from relay.outbox.store.table import Outbox
+from relay.outbox.store import Store, open_store
+from relay.outbox.store.held_events import HeldEvents, HeldRow
 from relay.postgres import audit
 from relay.postgres.catalog import find_table
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import require_migrated, schema_of
-from relay.postgres.queries import Queries, commas, compose
+from relay.postgres.queries import Queries
 
 # Events in one transaction. A discard has all of their content in memory.
 _GROUP = 100
@@ -98,10 +98,12 @@ class Parked:
         rows: list[Any] = []
         if outbox or sink is None:
             for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
-                described = name == self._described
-                query = self._outbox_queries["of_outbox"] if described else self._queries["heads_of_outbox"]
+                events = self._outbox_events if name == self._described else None
                 with conn.atomic(self._begin):
-                    rows += conn.run(query, **filters, outbox=name)
+                    if events:
+                        rows += events.find(list(ids) or None, aggregate)
+                    else:
+                        rows += conn.run(self._queries["heads_of_outbox"], **filters, outbox=name)
         if sink is not None or not outbox:
             with conn.atomic(self._begin):
                 rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
@@ -168,14 +170,12 @@ class Parked:
             if heads := [entry for entry in group if entry.hold in headed]:
                 conn.run(self._queries["release_in_sink"], **self._lock_sink_holds(heads))
         else:
-            self._change_rows("discard_in_outbox", group)
-            headed = [hold for (hold,) in conn.run(self._queries["holds_headed"], **addresses)]
-            self._outbox.release(conn, headed)
+            self._outbox_events.discard(_held_rows(group))
 
     def _take_turn(self, group: list[Entry]) -> dict[Entry, Content]:
         """Waits until no daemon is trying the events, and reads those that are still there."""
         if group[0].side == "outbox":
-            self._conn.run(self._outbox.queries["lock_lane"], lane=group[0].lane)
+            self._outbox.lock_lane(group[0].lane or 0)
         else:
             self._lock_sink_holds(group)
         return self._read(group)
@@ -184,9 +184,7 @@ class Parked:
         if group[0].side == "sink":
             records = self._conn.run(self._queries["records"], **_addresses(group))
             return {group[place - 1]: _record_content(record) for place, *record in records}
-        rows = self._conn.run(self._outbox_queries["rows"], **_addresses(group))
-        columns = self._outbox.mapping.table.columns
-        return {group[place - 1]: dict(zip(columns, row, strict=True)) for place, *row in rows}
+        return {group[place]: row for place, row in self._outbox_events.read(_held_rows(group)).items()}
 
     def _correct(self, entry: Entry, payload: bytes) -> None:
         if len(payload) > limits.EVENT_BYTES:
@@ -201,23 +199,8 @@ class Parked:
                 except BadEvent as error:
                     raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
             self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)
-        elif self._outbox.mapping.columns["payload"].type == "bytea":
-            self._change_rows("correct_in_outbox", [entry], payload=payload)
         else:
-            try:
-                self._change_rows("correct_in_outbox", [entry], payload=payload.decode("utf-8-sig"))
-            except UnicodeError:
-                raise RelayError("The payload is not UTF-8 text. Save it as UTF-8.") from None
-
-    def _change_rows(self, query: str, group: list[Entry], **values: object) -> None:
-        first = group[0]
-        parameters = {**_addresses(group), "id": first.row, "event_id": first.event_id, **values}
-        changed = self._conn.run(self._outbox_queries[query], **parameters).rowcount
-        if changed != len(group):
-            which = "this event" if len(group) == 1 else f"these {len(group)} events"
-            raise RelayError(
-                f"{changed} rows of {first.name} are {which}, so none was changed. Mend them in SQL."
-            )
+            self._outbox_events.correct(_held_rows([entry])[0], payload)
 
     def _audit(self, action: str, contents: dict[Entry, Content], reasons: list[str | None]) -> None:
         self._conn.run(
@@ -243,15 +226,12 @@ class Parked:
         return _groups(entries)
 
     @cached_property
-    def _outbox(self) -> Outbox:
-        return Outbox.open(self._conn, self._settings)
+    def _outbox(self) -> Store:
+        return open_store(self._conn, self._settings)
 
     @cached_property
-    def _outbox_queries(self) -> Queries:
-        mapping, parts = self._outbox.mapping, self._outbox.fragments
-        columns = [compose("{name}::text", name=sql.Identifier("o", name)) for name in mapping.table.columns]
-        own = {"columns": commas(columns), "payload": mapping.columns["payload"].identifier}
-        return Queries("ops/parked", **{**parts, **own})
+    def _outbox_events(self) -> HeldEvents:
+        return HeldEvents(self._outbox)
 
 
 def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
@@ -278,11 +258,13 @@ def _quote(word: str) -> str:
 def _addresses(group: list[Entry]) -> dict[str, object]:
     return {
         "name": group[0].name,
-        "lane": group[0].lane,
         "holds": [entry.hold for entry in group],
         "ids": [entry.row for entry in group],
-        "event_ids": [entry.event_id for entry in group],
     }
+
+
+def _held_rows(group: list[Entry]) -> list[HeldRow]:
+    return [HeldRow(entry.lane or 0, entry.hold, entry.row, entry.event_id) for entry in group]
 
 
 def _record_content(record: list[Any]) -> Content:

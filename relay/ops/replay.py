@@ -8,47 +8,22 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
-
-from psycopg import sql
+from typing import TypeVar
 
 from relay.errors import RelayError
 from relay.maintenance.site import Site, Unreached, reaching
 from relay.ops.taken import taken_by
-from relay.outbox.store.history import history_fragments, possible_ids
+from relay.outbox.batch import NO_ORDER
+from relay.outbox.store.history import History, PublishedRow, Selection
 from relay.postgres import audit
 from relay.postgres.connection import opening
-from relay.postgres.queries import Queries, fragment
 
 T = TypeVar("T")
 
 BATCH = 2000
 _SAMPLE = 10
-_NO_ORDER = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A row must meet every condition that is given."""
-
-    ids: Sequence[str] = ()
-    aggregate: str | None = None
-    topics: Sequence[str] = ()
-    since: datetime | None = None
-    until: datetime | None = None
-
-
-class _Listed(NamedTuple):
-    lane: int
-    order: int
-    ctid: str
-    event_id: str | None
-    topic: str
-    aggregate_id: str | None
-    event_type: str | None
 
 
 @dataclass
@@ -67,7 +42,7 @@ class Replay:
     def __init__(self, site: Site, selection: Selection) -> None:
         if (outbox := site.outbox) is None:
             raise RelayError(f"These settings describe no outbox in {site.name}. Use the publisher's.")
-        if site.settings.outbox.after_publish == "delete":
+        if not outbox.keeps_published_rows:
             raise RelayError(
                 'With outbox.after_publish = "delete", published rows are gone. To have a sink read them from '
                 "Kafka again, use `relay offsets reset`."
@@ -75,19 +50,7 @@ class Replay:
         if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(f"{outbox.name} has no time to choose by. Set outbox.columns.created_at.")
         self._site, self._outbox, self._selection = site, outbox, selection
-        values = {
-            "ids": possible_ids(outbox, selection.ids) if selection.ids else None,
-            "aggregate": selection.aggregate,
-            "topics": list(selection.topics) or None,
-            "since": selection.since,
-            "until": selection.until,
-            "batch": BATCH,
-        }
-        parts = history_fragments(outbox) | {name: sql.Literal(value) for name, value in values.items()}
-        chosen = fragment("outbox/replay", "chosen", **parts)
-        self._queries = Queries(
-            "outbox/replay", **parts, chosen=chosen, unmark=outbox.mapping.marker.unmark()
-        )
+        self._history = History(outbox)
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
     def close(self) -> None:
@@ -95,21 +58,21 @@ class Replay:
 
     def plan(self, sites: Sequence[Site]) -> Plan:
         """Lists the rows, and asks each database's sinks whether they would still know them."""
-        conn, plan = self._site.conn, Plan(self._outbox.name)
+        plan = Plan(self._outbox.name)
         unfound, unordered = set(self._selection.ids), 0
-        with conn.atomic(self._queries["begin_listing"]):
-            conn.run(self._queries["list"])
-            while rows := conn.run(self._queries["next_batch"]).fetchall():
-                for row in map(_Listed._make, rows):
-                    unfound.discard(row.event_id or "")
-                    if row.order == _NO_ORDER:
-                        unordered += 1
-                        continue
-                    plan.events += 1
-                    plan.topics[row.topic] = plan.topics.get(row.topic, 0) + 1
-                    if len(plan.sample) < _SAMPLE:
-                        plan.sample.append({"sequence": row.order, **dict(list(row._asdict().items())[3:])})
-                    print(json.dumps(row), file=self._file)
+        for row in self._history.published(self._selection):
+            unfound.discard(row.event_id or "")
+            if row.order == NO_ORDER:
+                unordered += 1
+                continue
+            plan.events += 1
+            plan.topics[row.topic] = plan.topics.get(row.topic, 0) + 1
+            if len(plan.sample) < _SAMPLE:
+                shown = {
+                    name: getattr(row, name) for name in ("event_id", "topic", "aggregate_id", "event_type")
+                }
+                plan.sample.append({"sequence": row.order, **shown})
+            print(json.dumps(row), file=self._file)
         if unfound:
             raise RelayError(
                 f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}. "
@@ -152,27 +115,23 @@ class Replay:
         begin = opening(database.timeout, lock=database.timeout * 0.8, index_plans=True)
         detail = {"selection": asdict(self._selection), "events": plan.events, "topics": plan.topics}
         done = 0
+
+        def reported(rows: Iterator[PublishedRow]) -> Iterator[list[PublishedRow]]:
+            for batch in _batches(rows):
+                yield batch
+                advance(len(batch))
+
         for number, (lane, rows) in enumerate(groupby(self._listed(), attrgetter("lane"))):
             with conn.atomic(begin):
-                conn.run(outbox.queries["lock_lane"], lane=lane)
+                done += self._history.make_pending(lane, reported(rows))
                 if number == 0:
                     storable = json.loads(json.dumps(detail, default=str))
                     audit.record(conn, database, "replay", outbox.name, reason, storable)
-                overtaking: set[bytes] = set()
-                for batch in _batches(rows):
-                    places = {"ctids": [row.ctid for row in batch], "ids": [row.order for row in batch]}
-                    [(count, holds)] = conn.run(self._queries["unmark"], **places)
-                    overtaking.update(holds or ())
-                    done += count
-                    advance(len(batch))
-                # A retry would send a hold's event first. Without the hold it is tried again in its turn.
-                outbox.release(conn, sorted(overtaking))
-                outbox.reset_floors(conn, [lane])
         return done
 
-    def _listed(self) -> Iterator[_Listed]:
+    def _listed(self) -> Iterator[PublishedRow]:
         self._file.seek(0)
-        return (_Listed(*json.loads(line)) for line in self._file)
+        return (PublishedRow(*json.loads(line)) for line in self._file)
 
 
 def _batches(items: Iterator[T]) -> Iterator[list[T]]:

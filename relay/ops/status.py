@@ -10,7 +10,6 @@ from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.scanner import members_of, scan
 from relay.maintenance.site import KnownSink, Site, Unreached, configured_sinks, reaching
 from relay.ops.skipped import Skipped, read_skipped
-from relay.outbox.service import measure
 from relay.outbox.store.deletes import Deletes
 from relay.outbox.store.row_security import Restriction, find_restriction
 from relay.postgres.connection import opening
@@ -170,13 +169,11 @@ def _read_holds(site: Site, status: Status, max_age: float) -> None:
 def _read_outbox(site: Site) -> OutboxStatus | None:
     if (outbox := site.outbox) is None:
         return None
-    lost = Deletes(site.conn, outbox, site.settings).count()
+    lost = Deletes(outbox).count()
     restriction = find_restriction(site.conn, site.settings, outbox.mapping.table)
-    backlog = measure(site.conn, outbox)
-    with site.conn.atomic(outbox.begin):
-        [(any_ready, ready_age)] = site.conn.run(Queries("ops/status", **outbox.fragments)["oldest_ready"])
+    backlog, ready_age = outbox.backlog(), outbox.oldest_ready_age()
     timed = "created_at" in outbox.mapping.columns
-    ages = (backlog.oldest_age if timed else None, ready_age if timed and any_ready else None)
+    ages: tuple[float | None, float | None] = (backlog.oldest_age, ready_age) if timed else (None, None)
     return OutboxStatus(outbox.name, backlog.events, *ages, backlog.parked, backlog.held, lost, restriction)
 
 

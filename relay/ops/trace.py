@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
 import psycopg
 
@@ -13,16 +12,16 @@ from relay.config import Settings
 from relay.formats.connect import Converter
 from relay.inbox.consumer.records import Received
 from relay.kafka.cluster import Cluster, Partition, partitions_of
+from relay.kafka.partitioner import java_partition
 from relay.kafka.scanner import CLOCK_SLACK, as_read_by, members_of, offsets_at, scan, unwrapped_key
 from relay.maintenance.site import KnownSink, Site, Unreached, reaching
 from relay.ops.findings import LOCKED_FIX, gap_command, start_command, waiting_fix
 from relay.ops.journey import Blocker, Journey, Position, Stay
 from relay.ops.parked import Parked
 from relay.ops.taken import ids_of_aggregate, taken_by
-from relay.outbox.delivery.encoder import java_partition, key_converter
-from relay.outbox.store.history import history_fragments, possible_ids
-from relay.outbox.store.table import Outbox
-from relay.postgres.queries import Queries, fragment
+from relay.outbox.delivery.encoder import key_converter
+from relay.outbox.store import Store
+from relay.outbox.store.history import History, Search, TracedRow
 
 _MOST_POSITIONS = 20
 
@@ -95,16 +94,14 @@ class Tracer:
             self._check_publication(journey)
         return trace
 
-    def _from_outbox(self, site: Site, outbox: Outbox) -> None:
+    def _from_outbox(self, site: Site, outbox: Store) -> None:
         if convert := key_converter(site.settings.outbox, outbox.mapping.columns):
             self._key_converters.append(convert)
-        parts = history_fragments(outbox)
-        queries = Queries("outbox/trace", **parts, columns=fragment("outbox/trace", "columns", **parts))
-        values = {"term": self._term, "ids": possible_ids(outbox, [self._term]), "limit": self._limit + 1}
+        history = History(outbox)
 
-        def rows(query: str) -> list[Any]:
-            with site.bounded(self._seconds) as conn:
-                return conn.run(queries[query], **values).fetchall()
+        def rows(how: Search) -> list[TracedRow]:
+            with site.bounded(self._seconds):
+                return history.search(how, self._term, self._limit + 1)
 
         try:
             found = rows("by_id") or rows("by_aggregate")
@@ -116,13 +113,15 @@ class Tracer:
         for order, id, kind, aggregate, topic, created_at, state, published_at, hold in found:
             stay = Stay(site.name, f"outbox {outbox.name}", state, published_at)
             journey = Journey(id or "", kind, aggregate, topic, order, created_at, stay)
-            self._journeys[id or f"\0{order}"], self._sources[id] = journey, site
+            self._journeys[id or f"\0{order}"], self._sources[id or ""] = journey, site
             if hold:
                 _hold_in_outbox(site, journey, stay, *hold)
             elif state == "pending":
                 why = "it is not published yet, and nothing holds it. Does a publisher run?"
                 journey.blockers.append(Blocker(stay.where, why, site.command("publish")))
-        for id, kind, aggregate, topic, at, reason in rows("discarded"):
+        with site.bounded(self._seconds):
+            discarded = history.discarded(self._term, self._limit + 1)
+        for id, kind, aggregate, topic, at, reason in discarded:
             stay = Stay(site.name, f"outbox {outbox.name}", "discarded", at, reason)
             self._journeys.setdefault(id, Journey(id, kind, aggregate, topic, outbox=stay))
 

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from math import inf
 
-from psycopg import sql
-
 from relay.config import Settings
 from relay.config.values import is_legal_topic
 from relay.errors import RelayError
@@ -21,8 +19,8 @@ from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.scanner import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan, unwrapped_key
 from relay.maintenance.site import KnownSink, Site, Unreached, reaching
 from relay.ops.taken import taken_by
-from relay.outbox.store.history import history_fragments
-from relay.outbox.store.table import Outbox
+from relay.outbox.store import Store
+from relay.outbox.store.history import History, Selection
 from relay.postgres.queries import Queries, fragment
 
 _BATCH = 2000
@@ -147,27 +145,23 @@ class Verifier:
         if not self._sinks:
             report.notes.append("No sink was checked. Name each sink's database with --with.")
 
-    def _read_outbox(self, source: int, site: Site, outbox: Outbox) -> None:
-        scope, conn, self._has_outbox = self._scope, site.conn, True
+    def _read_outbox(self, source: int, site: Site, outbox: Store) -> None:
+        scope, self._has_outbox = self._scope, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
                 f"{outbox.name} has no time to choose by. Set outbox.columns.created_at, or verify all of it."
             )
-        if site.settings.outbox.after_publish == "delete":
+        if not outbox.keeps_published_rows:
             self._report.notes.append(
                 f"{outbox.name} deletes published rows, so an event that Kafka has lost cannot be noticed."
             )
-        values = {"since": scope.since, "until": scope.until, "topics": list(scope.topics) or None}
-        queries = Queries(
-            "outbox/verify", **history_fragments(outbox), **{k: sql.Literal(v) for k, v in values.items()}
-        )
         done = 0
-        with conn.atomic(queries["begin_listing"]):
-            conn.run(queries["list"])
-            while rows := conn.run(queries["next_batch"]).fetchall():
-                self._add("written", ((source, *row) for row in rows))
-                done += len(rows)
-                self._progress(f"Reading {outbox.name}: {done:,} rows", 0, None)
+        for rows in History(outbox).written(
+            Selection(topics=scope.topics, since=scope.since, until=scope.until)
+        ):
+            self._add("written", ((source, *row) for row in rows))
+            done += len(rows)
+            self._progress(f"Reading {outbox.name}: {done:,} rows", 0, None)
 
     def _read_topics(self, names: Iterable[str]) -> dict[str, TopicInfo]:
         cluster, scope, names = self._cluster, self._scope, set(names)

@@ -4,8 +4,9 @@ import difflib
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Event
 
 import psycopg
@@ -13,13 +14,12 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, Unavailable
-from relay.outbox.courier import Courier, NewTopics
-from relay.outbox.delivery.encoder import Partition
-from relay.outbox.delivery.rounds import Delivery
-from relay.outbox.delivery.routes import Routes
-from relay.outbox.store.settlement import SettlementHealth
-from relay.outbox.store.unreadable import read_heads
-from relay.postgres.connection import Connection
+from relay.kafka.cluster import Partition
+from relay.outbox.batch import Batch
+from relay.outbox.delivery import Delivery, Routes, UnknownTopics
+from relay.outbox.publisher import publish_batch
+from relay.outbox.store import StoreLink
+from relay.outbox.store.holds import WaitingHold
 from relay.runtime import metrics
 from relay.runtime.loop import LONGEST_BACKOFF, jittered
 
@@ -38,23 +38,27 @@ _FAULTS = (psycopg.Error, Unavailable)
 
 
 @dataclass
-class _Wait:
+class _Probes:
+    """The probes so far of one topic or partition that events wait for."""
+
     since: float = field(default_factory=time.monotonic)
     attempts: int = 0
     next_probe: float = 0.0
     logged: bool = False
-    last_probed: tuple[int, bytes] = (-1, b"")  # a lane and a hold
+    last_probed: WaitingHold | None = None
 
 
 class Retrier:
+    """The loop that retries parked and locked rows, and probes the topics and partitions that rows wait for."""
+
     name = "outbox-retries"
 
     def __init__(
-        self, settings: Settings, routes: Routes, stopping: Event, health: SettlementHealth | None = None
+        self, settings: Settings, routes: Routes, link: StoreLink, delivery: Delivery, stopping: Event
     ) -> None:
         self._settings, self._routes, self._stopping = settings, routes, stopping
-        self._courier = Courier(settings, routes, stopping, health)
-        self._waits: dict[Partition, _Wait] = {}
+        self.link, self._delivery = link, delivery
+        self._waits: dict[Partition, _Probes] = {}
         self._checked_up_to, self._next_check = b"", 0.0
         self._failed: set[bytes] = set()  # holds whose try raised: each is next tried alone
 
@@ -64,22 +68,21 @@ class Retrier:
 
     def step(self) -> float:
         """Probes destinations and retries due holds. A try that fails raises only once the others have run."""
-        conn = self._courier.connect()
-        outbox = self._courier.outbox
-        if not (self._waits or conn.value(outbox.queries["any_hold"])):
+        holds = self.link.open().holds
+        if not (self._waits or holds.exist()):
             self._routes.reopen_all_but(())
             self._failed.clear()
             return _IDLE
-        self._wake_orphans(conn)
-        with conn.atomic(outbox.begin):
-            lanes = [lane for (lane,) in conn.run(outbox.queries["due_lanes"])]
-            waiting = {(topic, part): rest for topic, part, *rest in conn.run(outbox.queries["destinations"])}
+        if time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + _ORPHAN_INTERVAL
+            self._checked_up_to = holds.wake_orphans(self._checked_up_to, _ORPHAN_PAGE)
+        lanes, waiting = holds.to_try()
         self._routes.reopen_all_but(waiting)
         for (topic, partition), wait in self._waits.items():
             if wait.logged and (topic, partition) not in waiting:
                 seconds = round(time.monotonic() - wait.since)
                 log.info("waiting_over", topic=topic, partition=partition, seconds=seconds)
-        self._waits = {destination: self._waits.get(destination) or _Wait() for destination in waiting}
+        self._waits = {destination: self._waits.get(destination) or _Probes() for destination in waiting}
         metrics.WAITING.labels(self._settings.outbox.table).set(len(waiting))
 
         faults: list[Exception] = []
@@ -87,12 +90,12 @@ class Retrier:
         for destination, wait in sorted(self._waits.items(), key=lambda item: item[1].next_probe):
             if wait.next_probe <= time.monotonic() < until and not self._stopping.is_set():
                 with self._noting(faults):
-                    self._probe(self._courier.connect(), destination, wait, *waiting[destination])
+                    self._probe(destination, wait, waiting[destination])
         until = time.monotonic() + _STEP_TIME
         for lane in random.sample(lanes, len(lanes)):
             if time.monotonic() < until and not self._stopping.is_set():
                 with self._noting(faults):
-                    self._retry_lane(self._courier.connect(), lane)
+                    self._retry_lane(lane)
         if faults:
             raise faults[0]
         return 0.1 if lanes or any(wait.attempts < 5 for wait in self._waits.values()) else _IDLE
@@ -107,103 +110,67 @@ class Retrier:
                 self._routes.cluster.ping()
             faults.append(fault)
 
-    def _retry_lane(self, conn: Connection, lane: int) -> None:
+    def _retry_lane(self, lane: int) -> None:
         """Holds whose try raises use no attempt. They go to the back of the queue, and are then tried alone."""
-        outbox = self._courier.outbox
-        with conn.atomic(outbox.begin):
-            due = [hold for (hold,) in conn.run(outbox.queries["due_holds"], lane=lane)]
+        due = self.link.open().holds.due_in(lane)
         holds = [hold for hold in due if hold not in self._failed] or due[:1]
         try:
-            self._try_heads(conn, lane, holds)
+            self._try_heads(lane, holds)
         except _FAULTS:
             self._failed.update(holds)
-            conn = self._courier.connect()
-            with conn.atomic(outbox.begin):
-                conn.run(outbox.queries["postpone"], holds=holds)
+            self.link.open().holds.postpone(holds)
             raise
         self._failed.difference_update(holds)
 
-    def _next_to_probe(
-        self, conn: Connection, destination: Partition, wait: _Wait
-    ) -> tuple[int, bytes] | None:
+    def _next_to_probe(self, destination: Partition, last: WaitingHold | None) -> WaitingHold | None:
         """Another lane and hold than last time, in case the trouble was theirs and not the destination's."""
-        outbox, (topic, partition) = self._courier.outbox, destination
-        query = outbox.queries["waiting_holds"]
-        with conn.atomic(outbox.begin):
-            for after in (wait.last_probed[0], -1):
-                found = conn.run(query, topic=topic, partition=partition, after=after).fetchall()
-                if others := [row for row in found if row != wait.last_probed]:
-                    return random.choice([row for row in others if row[0] == others[0][0]])
+        for after in (last.lane if last else -1, -1):
+            found = self.link.open().holds.waiting_for(destination, after)
+            if others := [other for other in found if not last or other.hold != last.hold]:
+                return random.choice([other for other in others if other.lane == others[0].lane])
         return None
 
-    def _wake_orphans(self, conn: Connection) -> None:
-        if time.monotonic() < self._next_check:
-            return
-        self._next_check, outbox = time.monotonic() + _ORPHAN_INTERVAL, self._courier.outbox
-        with suppress(psycopg.errors.LockNotAvailable), conn.atomic(outbox.begin):
-            last = conn.value(outbox.queries["wake_orphans"], after=self._checked_up_to, limit=_ORPHAN_PAGE)
-            self._checked_up_to = last or b""
-
-    def _probe(
-        self, conn: Connection, destination: Partition, wait: _Wait, lane: int, hold: bytes, why: str
-    ) -> None:
-        topic, partition = destination
-        lane, hold = wait.last_probed = self._next_to_probe(conn, destination, wait) or (lane, hold)
-        self._courier.learn([topic])
+    def _probe(self, destination: Partition, wait: _Probes, first: WaitingHold) -> None:
+        """Sends one waiting row. If it gets through, the holds of all the others are released."""
+        store, (topic, partition) = self.link.open(), destination
+        probed = wait.last_probed = self._next_to_probe(destination, wait.last_probed) or first
+        self._delivery.fetch_metadata(store.conn, [topic])
         # A probe blocks its lane, so most are short. A slow cluster gets through on the others.
-        timeout = 0 if wait.attempts % 4 == 3 else _SHORT_PROBE
-        delivery = self._try_heads(conn, lane, [hold], timeout, probing=True)
-        stops = [stop for _, stop in delivery.stops] if delivery else []
-        if delivery is None or any(stop.state == "waiting" and stop.partition == partition for stop in stops):
+        timeout = self._settings.outbox.produce_timeout if wait.attempts % 4 == 3 else _SHORT_PROBE
+        batch = self._try_heads(probed.lane, [probed.hold], timeout)
+        stops = [stop for _, stop in batch.new_holds()] if batch else []
+        if batch is None or any(stop.state == "waiting" and stop.partition == partition for stop in stops):
             wait.attempts += 1
             wait.next_probe = time.monotonic() + jittered(wait.attempts, 0.1, LONGEST_BACKOFF)
             # A topic that the broker is creating is there by now.
             if wait.attempts >= _QUIET_PROBES and not wait.logged:
                 fix, wait.logged = self._fix_for(topic), True
                 metrics.ERRORS.labels("topic").inc()
-                log.warning("waiting", topic=topic, partition=partition, error=why, fix=fix)
+                log.warning("waiting", topic=topic, partition=partition, error=first.error, fix=fix)
             return
         self._routes.reopen(destination)
-        self._release(conn, topic, partition)
+        # A part at a time, so that no number of holds outlasts a statement. The next probe goes on.
+        store.holds.release_destination(destination, _RELEASED_AT_ONCE)
         wait.attempts = 0
 
-    def _release(self, conn: Connection, topic: str, partition: int) -> None:
-        """A part at a time, so that no number of holds outlasts a statement. The next probe goes on."""
-        outbox = self._courier.outbox
-        with conn.atomic(outbox.begin):
-            query = outbox.queries["release_destination"]
-            released = conn.run(query, topic=topic, partition=partition, limit=_RELEASED_AT_ONCE)
-            outbox.reset_floors(conn, [lane for (lane,) in released])
-
-    def _try_heads(
-        self, conn: Connection, lane: int, holds: list[bytes], timeout: float = 0, probing: bool = False
-    ) -> Delivery | None:
-        """Tries the oldest event of each hold, if it is still due. Returns None if nothing could be tried."""
-        courier, outbox = self._courier, self._courier.outbox
+    def _try_heads(self, lane: int, holds: list[bytes], probe_timeout: float | None = None) -> Batch | None:
+        """Tries the oldest event of each hold, if it is still due. Returns None unless each got an answer."""
+        store = self.link.open()
+        claim = partial(store.claim_heads, lane, holds)
         try:
-            with conn.atomic(outbox.begin):
-                conn.run(outbox.queries["lock_lane"], lane=lane)
-                heads = conn.run(outbox.queries["heads"], holds=holds).fetchall()
-                present = {(order, ctid.encode()): (h, tries) for h, tries, order, ctid in heads if ctid}
-                attempts = {order: tries for (order, _), (_, tries) in present.items()}
-                rows, unreadable = read_heads(conn, outbox, sorted(present), attempts)
-                delivery = courier.deliver(conn, rows, timeout=timeout, probing=probing, attempts=attempts)
-                delivery.stops += unreadable
-                courier.settle(conn, delivery, attempts)
-                gone = [h for h, _, _, ctid in heads if not ctid]
-                outbox.release(conn, gone + [present[row[:2]][0] for row in delivery.acknowledged])
-        except NewTopics as new:
-            courier.learn(new.topics)
+            batch = publish_batch(store, self._delivery, claim, probe_timeout=probe_timeout)
+        except UnknownTopics as unknown:
+            self._delivery.fetch_metadata(store.conn, unknown.topics)
             return None
         except psycopg.errors.LockNotAvailable:
             return None
-        courier.report(delivery)
-        if delivery.unavailable:
+        assert batch
+        if batch.unavailable:
             self._stopping.wait(_LANE_REST)
-        if not probing and delivery.acknowledged:
-            log.info("released", outbox=outbox.name, holds=len(delivery.acknowledged))
-        answered = len(delivery.acknowledged) + len(delivery.stops)
-        return delivery if answered == len(rows) + len(unreadable) else None
+        if batch.acknowledged and not probe_timeout:
+            log.info("released", outbox=store.name, holds=len(batch.acknowledged))
+        answered = len(batch.acknowledged) + len(batch.new_holds())
+        return batch if answered == len(batch.rows) + len(batch.unreadable) else None
 
     def _fix_for(self, topic: str) -> str | None:
         if not self._routes.topics[topic].missing:
@@ -213,7 +180,8 @@ class Retrier:
         return (f"Did you mean {near[0]}? Otherwise create it: " if near else "Create it: ") + create
 
     def recover(self) -> None:
-        self._courier.close()
+        self.link.close()
+        self._delivery.close()
         for wait in self._waits.values():
             wait.attempts, wait.next_probe = 0, 0.0
 

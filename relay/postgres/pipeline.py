@@ -4,7 +4,7 @@ This goes straight to libpq's pipeline mode, with no cursor or adapter for each 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -20,10 +20,11 @@ from relay.postgres.arrays import BYTEA_OID, TEXT_OID
 
 
 class Statement(NamedTuple):
-    """The query is one statement from `Queries`. Its parameters are sent as text, and it casts them."""
+    """One statement from `Queries`. Its parameters are sent as text, and it casts them."""
 
     query: bytes
     parameters: Mapping[str, object] = {}
+    make_row: Callable[[Any], Any] = tuple
 
 
 class Pipeline:
@@ -45,16 +46,16 @@ class Pipeline:
     def run(self, *statements: Statement) -> list[list[Any]]:
         """Each statement's rows. Raises the first error, after which the server has run no other statement."""
         rows, transformer = [], Transformer(self._adapters)
-        for result in self._conn.wait(self._exchange(statements)):
+        for statement, result in zip(statements, self._conn.wait(self._exchange(statements)), strict=True):
             transformer.set_pgresult(result)
-            rows.append(transformer.load_rows(0, result.ntuples, tuple))
+            rows.append(transformer.load_rows(0, result.ntuples, statement.make_row))
         return rows
 
     def _exchange(self, statements: tuple[Statement, ...]) -> PQGen[list[PGresult]]:
         pgconn, prepared = self._conn.pgconn, self._prepared
         preparing: list[tuple[bytes, bytes] | None] = []  # one for each result to come
         pgconn.enter_pipeline_mode()
-        for query, parameters in statements:
+        for query, parameters, _ in statements:
             numbered, names = _numbered(query)
             values = [str(parameters[name]).encode() for name in names]
             if prepared is None:

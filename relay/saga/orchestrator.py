@@ -16,7 +16,7 @@ from relay.event import Event
 from relay.formats import envelopes as formats
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.code import PythonHandler
-from relay.outbox.store.setup import map_outbox
+from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import require_migrated, schema_of
 from relay.postgres.queries import Queries

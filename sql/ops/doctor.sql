@@ -28,9 +28,6 @@ WHERE adrelid = %(oid)s;
 -- name: grant
 GRANT {privileges} ON {kind}{object} TO {role};
 
--- name: name_of
-SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = %(oid)s;
-
 -- name: likely_outboxes
 SELECT format('%%I.%%I', nspname, relname) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p') AND NOT relispartition AND relname ILIKE '%%outbox%%'
@@ -80,21 +77,6 @@ WHERE attrelid = %(oid)s AND attname = %(column)s ORDER BY enumsortorder;
 -- name: values_in_use
 SELECT DISTINCT value FROM (SELECT {column}::text AS value FROM {table} LIMIT 10000) sample
 WHERE value IS NOT NULL ORDER BY 1 LIMIT 50;
-
--- name: last_pages
-SELECT format('(%%s,0)', greatest(pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int - 20, 0));
-
--- name: recent_topics
-SELECT topic, coalesce(max(size), 0)
-FROM (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o WHERE ctid >= %(start)s::tid LIMIT 2000) sample
-GROUP BY topic;
-
--- name: pending_topics
-SELECT topic, coalesce(max(size), 0)
-FROM generate_series(0, {last_lane}) AS l(lane)
-CROSS JOIN LATERAL (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o
-                    WHERE {lane} = l.lane AND {pending} ORDER BY {order} LIMIT 100) sample
-GROUP BY topic;
 
 -- name: pins
 SELECT topic, topic_id, partitions, date_part('epoch', pinned_at) FROM {schema}.pins;

@@ -33,39 +33,6 @@ WHERE outbox = %(outbox)s AND state = 'parked'
   AND (%(aggregate)s::text IS NULL OR aggregate_id = %(aggregate)s)
 ORDER BY head;
 
--- name: of_outbox
--- The head is found by its order value, in case these settings name its topic differently. Every join is a probe
--- of an index: with no statistics on a flood of holds, the planner would compare each with every row.
-WITH holds AS MATERIALIZED (
-    SELECT * FROM {schema}.outbox_holds
-    WHERE outbox = {outbox} AND state = 'parked' AND (%(aggregate)s::text IS NULL OR aggregate_id = %(aggregate)s)
-), matched AS (
-    SELECT h.*, true AS is_head, r.*
-    FROM holds h CROSS JOIN LATERAL (
-        SELECT {order} AS id, h.event_id AS own_id, left({event_type}, 1024) AS event_type, {created_at} AS created_at
-        FROM {table} o
-        WHERE {lane} = h.lane AND {order} = h.head AND {pending}
-          AND left({event_id}, 1024) IS NOT DISTINCT FROM h.event_id OFFSET 0
-    ) r
-    UNION ALL
-    SELECT h.*, false, r.id, r.event_id, r.event_type, r.created_at
-    FROM (SELECT DISTINCT lane FROM holds) l
-    CROSS JOIN LATERAL (
-        SELECT {order} AS id, {hold} AS hold, left({event_id}, 1024) AS event_id,
-               left({event_type}, 1024) AS event_type, {created_at} AS created_at
-        FROM {table} o WHERE {lane} = l.lane AND {pending} ORDER BY {order} OFFSET 0
-    ) r
-    CROSS JOIN LATERAL (SELECT * FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = r.hold OFFSET 0) h
-    WHERE h.state = 'parked' AND (%(aggregate)s::text IS NULL OR h.aggregate_id = %(aggregate)s)
-      AND (r.id <> h.head OR r.event_id IS DISTINCT FROM h.event_id)
-)
-SELECT 'outbox', outbox, CASE WHEN is_head THEN 'parked' ELSE 'held' END, own_id, event_type, aggregate_id, topic,
-       error, attempts, CASE WHEN is_head THEN since ELSE greatest(since, created_at) END, retry_at,
-       CASE WHEN NOT is_head THEN event_id END, hold, id, lane
-FROM matched
-WHERE %(ids)s::text[] IS NULL OR own_id = ANY (%(ids)s::text[])
-ORDER BY head, id;
-
 -- name: records
 -- This and the queries below take a group of events of one sink or one lane. `place` counts them from 1.
 SELECT place, e.*
@@ -113,31 +80,6 @@ WHERE ctid = ANY (ARRAY(SELECT address FROM rest WHERE id IS NOT NULL));
 -- IS TRUE keeps the planner from reading the index of every parked hold.
 UPDATE {schema}.outbox_holds SET retry_at = now()
 WHERE outbox = %(name)s AND hold = ANY (%(holds)s::bytea[]) AND (state = 'parked') IS TRUE;
-
--- name: holds_headed
-SELECT wanted.hold FROM unnest(%(holds)s::bytea[], %(ids)s::bigint[]) AS wanted(hold, id)
-WHERE wanted.id = (SELECT head FROM {schema}.outbox_holds WHERE outbox = %(name)s AND hold = wanted.hold);
-
--- name: rows
--- Each column as text, which no value can refuse.
-SELECT wanted.place, found.*
-FROM unnest(%(ids)s::bigint[], %(event_ids)s::text[]) WITH ORDINALITY AS wanted(id, event_id, place)
-CROSS JOIN LATERAL (
-    SELECT {columns} FROM {table} o
-    WHERE {lane} = %(lane)s AND {order} = wanted.id AND {pending}
-      AND left({event_id}, 1024) IS NOT DISTINCT FROM wanted.event_id) found;
-
--- name: correct_in_outbox
-UPDATE {table} o SET {payload} = %(payload)s
-WHERE {lane} = %(lane)s AND {order} = %(id)s AND {pending}
-  AND left({event_id}, 1024) IS NOT DISTINCT FROM %(event_id)s::text;
-
--- name: discard_in_outbox
-DELETE FROM {table} o
-WHERE {lane} = %(lane)s AND {order} = ANY (%(ids)s::bigint[]) AND {pending}
-  AND (({order}, left({event_id}, 1024) IS NULL, coalesce(left({event_id}, 1024), '') COLLATE "C") IN (
-      SELECT id, event_id IS NULL, coalesce(event_id, '')
-      FROM unnest(%(ids)s::bigint[], %(event_ids)s::text[]) AS wanted(id, event_id))) IS TRUE;
 
 -- name: audit
 INSERT INTO {schema}.audit (actor, action, subject, reason, detail)

@@ -1,11 +1,5 @@
 -- None of these reads a published row or a dedup record.
 
--- name: oldest_ready
--- The age of the oldest row that nothing holds back: only a slow or absent publisher explains it.
-SELECT count(*) > 0, greatest(date_part('epoch', now() - min(oldest.created_at)), 0)
-FROM generate_series(0, {last_lane}) AS l(lane)
-CROSS JOIN LATERAL (SELECT {created_at} AS created_at FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest;
-
 -- name: stops
 SELECT outbox, state, CASE WHEN state = 'waiting' THEN topic END,
        CASE WHEN state = 'waiting' THEN nullif(partition, -1) END,

@@ -1,13 +1,8 @@
--- The publisher's queries. The outbox table is always `o`, and a lane is `l.lane`.
+-- The queries of the store that marks or deletes. The outbox table is always `o`, and a lane is `l.lane`.
 
--- name: basis
--- Changes with a restart or failover, with a restore or any change to the sequence, and with the settings.
-concat_ws('/', date_part('epoch', pg_postmaster_start_time()), pg_relation_filenode({sequence}::oid),
-          {fingerprint});
-
--- name: stored_floors
-(SELECT floors FROM {schema}.outboxes
- WHERE outbox = {outbox} AND floor_basis = {basis} AND pg_sequence_last_value({sequence}::oid) >= ALL (floors));
+-- name: in_backlog
+-- The condition on the lane lets the lane index serve.
+{pending} AND {lane} BETWEEN 0 AND {last_lane};
 
 -- name: unheld
 -- A scalar subquery is never planned as a hash of every hold.
@@ -46,11 +41,6 @@ AND ((o.ctid, {order}) IN (SELECT unnest(ctids), unnest(ids) FROM batch)) IS TRU
 o.ctid = ANY (ARRAY(SELECT split_part(unnest(ctids), '@', 1)::tid FROM batch))
 AND (({address}, {order}) IN (SELECT unnest(ctids), unnest(ids) FROM batch)) IS TRUE;
 
--- name: relaxed_commit
--- A mark that a crash loses only repeats its event. One that a constraint refuses must fail before the commit.
-SET LOCAL synchronous_commit = off;
-SET CONSTRAINTS ALL IMMEDIATE;
-
 -- name: claim
 -- Only lanes with work are locked, so an idle poll writes nothing. The setting carries them to `read`, which is
 -- sent before this has answered.
@@ -62,9 +52,6 @@ SELECT set_config('relay.lanes', ARRAY(
     ORDER BY oldest.id
     LIMIT %(lanes)s
     FOR UPDATE OF l SKIP LOCKED)::text, true)::int[];
-
--- name: lock_lane
-SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR UPDATE;
 
 -- name: read
 -- A statement of its own, so that it sees what the lanes' last holders settled. It skips no row and locks
@@ -85,48 +72,20 @@ SELECT newest.* FROM generate_series(0, {last_lane}) AS l(lane)
 CROSS JOIN LATERAL (SELECT {order}, {address} FROM {table} o WHERE {ready} AND {order} <= %(up_to)s::bigint
                     ORDER BY 1 DESC LIMIT 1) newest;
 
--- name: any_rows
-SELECT {order}, {address} FROM {table} o LIMIT 8;
-
 -- name: unmark_any
 -- For a rehearsal, which rolls it back.
-UPDATE {table} o SET {pending_again}
+UPDATE {table} o SET {unmark}
 FROM (SELECT * FROM (SELECT {address}::{address_type} AS ctid, {order} AS id FROM {table} o
                      WHERE ({pending}) IS NOT TRUE LIMIT 100) published
       ORDER BY random() LIMIT 1) wanted
 WHERE {is_wanted}
 RETURNING {order}, {address};
 
--- name: render
-SELECT {fields} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
-JOIN {table} o ON {is_wanted};
-
 -- name: limit_time
 SELECT set_config('statement_timeout', %(milliseconds)s, true);
 
--- name: read_heavy
--- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
-WITH RECURSIVE taken AS (
-    SELECT 0 AS place, 0::bigint AS total, NULL::bigint AS id, NULL::text AS ctid, NULL::boolean AS contended,
-           {fields}
-    FROM (SELECT) AS one LEFT JOIN {table} o ON false
-    UNION ALL
-    SELECT place + 1, total + coalesce(octet_length(next.payload), 0) + coalesce(octet_length(next.headers), 0)
-                            + coalesce(octet_length(next.key), 0), next.*
-    FROM taken
-    LEFT JOIN LATERAL (
-        SELECT {order}, {address}, o.xmax <> '0', {fields}
-        FROM (SELECT (%(ctids)s::{addresses})[place + 1]) AS wanted(ctid), {table} o
-        WHERE {is_at}
-          AND CASE WHEN {pending} THEN {order} END = (%(ids)s::bigint[])[place + 1]
-        LIMIT 1
-    ) next ON true
-    WHERE total < %(budget)s AND place < cardinality(%(ids)s::bigint[])
-)
-SELECT id, ctid, contended, {field_names}, NULL::int AS lane FROM taken WHERE place > 0 ORDER BY place;
-
 -- name: unlocked
-SELECT {address}, {order} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
+SELECT {order}, {address} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
 JOIN {table} o ON {is_wanted}
 FOR {lock_strength} OF o SKIP LOCKED;
 
@@ -144,143 +103,6 @@ SELECT count(*), 0 FROM deleted;
 -- name: untouched
 SELECT count(*) FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
 JOIN {table} o ON {is_wanted};
-
--- name: hold
-INSERT INTO {schema}.outbox_holds AS h
-    (outbox, hold, lane, head, state, topic, partition, aggregate_id, event_id, error, attempts, retry_at)
-SELECT {outbox}, {hold}, {lane}, {order}, wanted.state, left({topic}, 300), wanted.partition,
-       left({aggregate_id}, 1024), left({event_id}, 1024), wanted.error, wanted.attempts,
-       clock_timestamp() + wanted.delay * interval '1 second'
-FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[], %(states)s::text[], %(partitions)s::int[], %(errors)s::text[],
-            %(attempts)s::int[], %(delays)s::float8[]) AS wanted(ctid, id, state, partition, error, attempts, delay)
-JOIN {table} o ON {is_wanted}
-ON CONFLICT (outbox, hold) DO UPDATE
-SET (head, state, partition, error, attempts, retry_at) =
-    (excluded.head, excluded.state, excluded.partition, excluded.error, excluded.attempts, excluded.retry_at);
-
--- name: any_hold
-SELECT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox});
-
--- name: due_lanes
-SELECT DISTINCT lane FROM (
-    SELECT lane FROM {schema}.outbox_holds WHERE outbox = {outbox} AND retry_at <= now() ORDER BY retry_at LIMIT 200
-) due;
-
--- name: due_holds
-SELECT hold FROM {schema}.outbox_holds
-WHERE outbox = {outbox} AND lane = %(lane)s AND retry_at <= now() ORDER BY retry_at LIMIT 200;
-
--- name: postpone
-UPDATE {schema}.outbox_holds SET retry_at = CASE WHEN retry_at IS NOT NULL THEN now() + interval '1 second' END
-WHERE outbox = {outbox} AND hold = ANY (%(holds)s::bytea[]);
-
--- name: waiting_holds
-SELECT lane, hold FROM {schema}.outbox_holds
-WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
-  AND lane > %(after)s
-ORDER BY lane LIMIT 50;
-
--- name: heads
--- A hold without a row was mended, published or deleted by hand. One that is no longer due was tried by
--- another publisher.
-SELECT h.hold, h.attempts, head.*
-FROM {schema}.outbox_holds h
-LEFT JOIN LATERAL (
-    SELECT {order}, {address} FROM {table} o
-    WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1
-) head ON true
-WHERE h.outbox = {outbox} AND h.hold = ANY (%(holds)s::bytea[]) AND (h.state = 'waiting' OR h.retry_at <= now()) IS TRUE;
-
--- name: wake_orphans
--- Looks at one page of holds, and returns its last. A hold whose retries are over and whose row was changed or
--- deleted in SQL has no event that an operator could retry, so it is made due, ahead of the others.
-WITH page AS MATERIALIZED (
-    SELECT ctid AS address, hold, lane, head, state = 'parked' AND retry_at IS NULL AS at_rest
-    FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold > %(after)s ORDER BY hold LIMIT %(limit)s
-), woken AS (
-    UPDATE {schema}.outbox_holds SET retry_at = since
-    WHERE ctid = ANY (ARRAY(
-        SELECT address FROM page h
-        WHERE at_rest AND (SELECT true FROM {table} o
-                           WHERE {lane} = h.lane AND {order} = h.head AND {pending} AND {hold} = h.hold LIMIT 1) IS NULL))
-)
-SELECT hold FROM page OFFSET %(limit)s - 1;
-
--- name: destinations
--- One hold for each topic and partition that events wait for, by skipping along the index.
-WITH RECURSIVE destination AS (
-    (SELECT topic, partition, lane, hold, error FROM {schema}.outbox_holds
-     WHERE outbox = {outbox} AND state = 'waiting' ORDER BY topic, partition LIMIT 1)
-    UNION ALL
-    SELECT next.* FROM destination CROSS JOIN LATERAL (
-        SELECT topic, partition, lane, hold, error FROM {schema}.outbox_holds
-        WHERE outbox = {outbox} AND state = 'waiting' AND (topic, partition) > (destination.topic, destination.partition)
-        ORDER BY topic, partition LIMIT 1) next
-)
-SELECT * FROM destination;
-
--- name: release
-DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = ANY (%(holds)s::bytea[]) RETURNING lane;
-
--- name: release_destination
-WITH released AS (
-    DELETE FROM {schema}.outbox_holds
-    WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM {schema}.outbox_holds
-        WHERE outbox = {outbox} AND state = 'waiting' AND topic = %(topic)s AND partition = %(partition)s
-        ORDER BY lane LIMIT %(limit)s))
-    RETURNING lane
-)
-SELECT DISTINCT lane FROM released;
-
--- name: reset_floors
--- In the same transaction as anything that makes a row below a floor ready again.
-UPDATE {schema}.outboxes
-SET generation = generation + 1,
-    floors = ARRAY(SELECT CASE WHEN place - 1 = ANY (%(lanes)s::int[]) THEN {bottom} ELSE floor END
-                   FROM unnest(floors) WITH ORDINALITY AS old(floor, place) ORDER BY place)
-WHERE outbox = {outbox};
-
--- name: sequence_state
-SELECT pg_sequence_last_value(seqrelid), {basis}
-FROM pg_sequence WHERE seqrelid = {sequence}::oid AND seqcache = 1 AND seqincrement = 1;
-
--- name: sequence_holders
--- nextval locks its sequence until the transaction ends. A prepared transaction has no pid.
-SELECT virtualtransaction, pid IS NULL FROM pg_locks
-WHERE locktype = 'relation' AND relation = {sequence}::oid AND pid IS DISTINCT FROM pg_backend_pid()
-  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
-
--- name: possible_floors
--- A stored floor above our horizon was safe for whoever stored it. A sweep starts from the bottom, and so
--- lowers a floor that has a ready row under it.
-SELECT generation, {basis}, floors IS NOT NULL, {floors},
-       ARRAY(SELECT least(l.ceiling, (
-                 SELECT {order} - 1 FROM {table} o
-                 WHERE {unheld} AND {order} <= l.ceiling AND {order} > CASE WHEN %(sweep)s THEN {bottom} ELSE l.floor END
-                 ORDER BY {order} LIMIT 1))
-             FROM (SELECT lane, floor, greatest(floor, %(horizon)s::bigint) AS ceiling
-                   FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor) l
-             ORDER BY l.lane)
-FROM {schema}.outboxes WHERE outbox = {outbox};
-
--- name: store_floors
-UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::bigint[], floor_basis = %(basis)s
-WHERE outbox = {outbox} AND generation = %(generation)s;
-
--- name: floor_generation
-SELECT generation FROM {schema}.outboxes WHERE outbox = {outbox};
-
--- name: lift_floors
--- Lowers none, and so leaves the generation alone. It waits for nobody: the next batch makes up for a miss.
-UPDATE {schema}.outboxes
-SET floors = ARRAY(SELECT greatest(old, new)
-                   FROM unnest(floors, %(floors)s::bigint[]) WITH ORDINALITY AS lane(old, new, place) ORDER BY place)
-WHERE outbox = (
-    SELECT outbox FROM {schema}.outboxes
-    WHERE outbox = {outbox} AND generation = %(generation)s AND floor_basis = %(basis)s AND {floors} IS NOT NULL
-      AND EXISTS (SELECT FROM unnest(floors, %(floors)s::bigint[]) AS lane(old, new) WHERE new >= old + %(least)s)
-    FOR NO KEY UPDATE SKIP LOCKED);
 
 -- name: backlog
 -- Counts a sample in each lane, and beyond it takes the rest of the lane to be as dense. Floors spare it the
@@ -304,11 +126,6 @@ LEFT JOIN LATERAL (
     ORDER BY 1 DESC LIMIT 1
 ) newest ON true;
 
--- name: parked
-SELECT count(*), coalesce(date_part('epoch', now() - min(since)), 0), array_agg(DISTINCT lane)
-FROM (SELECT since, lane FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked'
-      ORDER BY since LIMIT 100000) oldest;
-
 -- name: held
 -- Looks at the oldest rows of each lane only, which is where held rows collect.
 SELECT count(*)
@@ -318,23 +135,6 @@ CROSS JOIN LATERAL (SELECT {order} AS id, {hold} AS hold FROM {table} o
 WHERE (SELECT h.state = 'parked' AND h.head <> oldest.id FROM {schema}.outbox_holds h
        WHERE h.outbox = {outbox} AND h.hold = oldest.hold);
 
--- name: now
-SELECT now();
-
--- name: has_work
--- Like `outstanding`, but it trusts the floors, and so does not read every held row.
-SELECT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= %(began)s)
-       OR EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
-                  CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest);
-
--- name: outstanding
-SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
-               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld} ORDER BY {order} LIMIT 1) oldest)
-       OR EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox} AND state = 'parked' AND retry_at <= %(began)s);
-
--- name: hold_counts
-SELECT state, count(*), min(error) FROM {schema}.outbox_holds WHERE outbox = {outbox} GROUP BY state;
-
 -- name: is_registered
 SELECT count(*) = {last_lane} + 1 FROM {schema}.lanes WHERE outbox = {outbox};
 
@@ -343,6 +143,42 @@ SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
                CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld}
                                    AND {order} = 9223372036854775807 LIMIT 1) unordered);
 
--- name: check_mapping
--- Planning it checks the marker's values and the time zone.
-SELECT now() AT TIME ZONE {zone}, {fields} FROM (SELECT) AS one LEFT JOIN {table} o ON false AND {pending};
+-- name: has_ready_rows
+-- Like `has_unheld_rows`, but it trusts the floors, and so does not read every held row.
+SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
+               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest);
+
+-- name: has_unheld_rows
+SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)
+               CROSS JOIN LATERAL (SELECT FROM {table} o WHERE {unheld} ORDER BY {order} LIMIT 1) oldest);
+
+-- name: oldest_ready
+-- The age of the oldest row that nothing holds back: only a slow or absent publisher explains it.
+SELECT count(*) > 0, greatest(date_part('epoch', now() - min(oldest.created_at)), 0)
+FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {created_at} AS created_at FROM {table} o WHERE {ready} ORDER BY {order} LIMIT 1) oldest;
+
+-- name: pending_topics
+SELECT topic, coalesce(max(size), 0)
+FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o
+                    WHERE {lane} = l.lane AND {pending} ORDER BY {order} LIMIT 100) sample
+GROUP BY topic;
+
+-- name: discard
+DELETE FROM {table} o
+WHERE {lane} = %(lane)s AND {order} = ANY (%(ids)s::bigint[]) AND {pending}
+  AND (({order}, left({event_id}, 1024) IS NULL, coalesce(left({event_id}, 1024), '') COLLATE "C") IN (
+      SELECT id, event_id IS NULL, coalesce(event_id, '')
+      FROM unnest(%(ids)s::bigint[], %(event_ids)s::text[]) AS wanted(id, event_id))) IS TRUE;
+
+-- name: make_pending
+-- Returns how many rows, and the holds whose event now has an older one before it.
+WITH unmarked AS (
+    UPDATE {table} o SET {unmark} FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)
+    WHERE {is_wanted} AND {published}
+    RETURNING {order} AS id, {hold} AS hold
+)
+SELECT count(*), array_agg(DISTINCT u.hold) FILTER (
+    WHERE u.id < (SELECT head FROM {schema}.outbox_holds h WHERE h.outbox = {outbox} AND h.hold = u.hold))
+FROM unmarked u;

@@ -35,6 +35,9 @@ regexp_replace(replace({value}::text, E'\\\\', E'\\u005c'),
 -- An event without a key holds nothing but itself.
 sha256({topic} || coalesce(decode('00', 'hex') || {key}, decode('01', 'hex') || int8send({order})));
 
+-- name: is_published
+coalesce({marked} AND ({pending}) IS NOT TRUE, false);
+
 -- name: local_time
 CASE WHEN {value} BETWEEN '0001-01-02' AND '9999-12-30' THEN {value} AT TIME ZONE {zone} END;
 
@@ -69,7 +72,8 @@ CASE WHEN o.relay_light THEN {value} END;
 -- name: sequence
 -- The sequence behind the order column's default or identity, and whether its ids may carry a floor.
 SELECT s.seqrelid, s.seqrelid::regclass::text, s.seqcache, s.seqincrement,
-       has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
+       has_sequence_privilege(s.seqrelid, 'SELECT, USAGE'),
+       (SELECT ARRAY[nspname, relname] FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = s.seqrelid)
 FROM pg_attribute a
 LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
 JOIN pg_sequence s ON s.seqrelid IN (

@@ -7,8 +7,8 @@ from relay.inbox.apply.blame import Blame
 from relay.inbox.apply.table import Inbox
 from relay.inbox.consumer import member
 from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.store.lanes import LaneStore
 from relay.outbox.store.rehearsal import Rehearsal
-from relay.outbox.store.table import Outbox
 from relay.postgres import queries
 
 
@@ -32,7 +32,7 @@ def no_lane_lock():
     """Rows are locked instead, as in most pollers."""
     _rewrite("outbox/lanes", "claim", "FOR UPDATE OF l SKIP LOCKED", "")
     _rewrite("outbox/lanes", "read", "\n) o", " FOR UPDATE SKIP LOCKED) o")
-    _replace(Outbox, "locked", lambda *_: [])
+    _replace(LaneStore, "locked", lambda *_: [])
 
 
 def no_dedup():

@@ -2,7 +2,7 @@ import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
 from relay.kafka.cluster import Cluster
-from relay.maintenance.pruning import PAGES, Behind, SinkPruner, outbox_pruner
+from relay.maintenance.pruning import PAGES, Behind, OutboxPruner, SinkPruner
 from relay.maintenance.retention import Schedule
 from tests.support.sites import answer, record, set_offset, take, write
 from tests.support.topics import unique_name
@@ -93,7 +93,7 @@ def test_pages_are_read_again_only_when_a_row_falls_due(database, open_site):
     for ranges, age in ((2, "8d"), (1, "6d"), (5, "1h")):
         database.execute(HISTORY, [ranges * per_range, age])
     site = open_site(database)
-    schedule = Schedule(outbox_pruner(site, site.outbox, 7 * DAY))
+    schedule = Schedule(OutboxPruner(site, site.outbox, 7 * DAY))
 
     first_pass = run_due(schedule, 0)
     assert sum(first_pass) == 2 * per_range
@@ -112,7 +112,7 @@ def test_a_sweep_reads_only_its_pages_whatever_the_indexes(database, open_site):
     database.execute(HISTORY, [20 * PAGES, "8d"])
     database.execute("CREATE INDEX ON outbox (published_at); ANALYZE outbox")
     site = open_site(database)
-    pruner = outbox_pruner(site, site.outbox, 7 * DAY)
+    pruner = OutboxPruner(site, site.outbox, 7 * DAY)
     where = {"first": "(0,0)", "end": f"({PAGES},0)", "cutoff": "2100-01-01"}
     for query in ("survey", "delete"):
         with site.conn.atomic(pruner._begin):
@@ -132,7 +132,7 @@ def test_a_partitioned_outbox_is_pruned(relay, empty_database, open_site):
     empty_database.execute(HISTORY, [500, "8d"])
     empty_database.execute(HISTORY, [7, "1d"])
     site = open_site(empty_database)
-    assert sum(run_due(Schedule(outbox_pruner(site, site.outbox, 7 * DAY)), 0)) == 500
+    assert sum(run_due(Schedule(OutboxPruner(site, site.outbox, 7 * DAY)), 0)) == 500
     assert empty_database.value("SELECT count(*) FROM outbox") == 7
 
 

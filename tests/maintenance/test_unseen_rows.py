@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from relay.maintenance.pruning import outbox_pruner
+from relay.maintenance.pruning import OutboxPruner
 from relay.outbox.store.baseline import Baseline
 from relay.outbox.store.deletes import Deletes
 from relay.outbox.store.row_security import find_restriction
@@ -66,7 +66,7 @@ def attention(relay, database, toml, *more, expect):
 def deletes(open_site):
     def opened(database, **outbox):
         site = open_site(database, outbox={"table": "outbox", **outbox})
-        return Deletes(site.conn, site.outbox, site.settings)
+        return Deletes(site.outbox)
 
     return opened
 
@@ -149,7 +149,7 @@ def test_retention_is_no_loss_even_where_rollbacks_cannot_be_told(database, open
     roll_back(database, 100)
     write(database, "VACUUM ANALYZE outbox")
     site = open_site(database, outbox={"table": "outbox"})
-    assert outbox_pruner(site, site.outbox, 60).sweep(0, 64).rows == 100
+    assert OutboxPruner(site, site.outbox, 60).sweep(0, 64).rows == 100
     site.close()
     wait_for_deletes(database, 100)
     assert deletes(database).count() == 0

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from relay.errors import RelayError
-from relay.ops.replay import Replay, Selection
+from relay.ops.replay import Replay
+from relay.outbox.store.history import Selection
 from tests.support.sites import answer, set_offset, take, write
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until

@@ -3,17 +3,14 @@
 import contextlib
 import json
 from collections import Counter, defaultdict
-from threading import Event
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import NewPartitions
 
 from relay.config import Settings
 from relay.kafka.cluster import Cluster
-from relay.outbox.delivery.routes import Routes
-from relay.outbox.publisher import Pace, Publisher
-from relay.outbox.retrier import Retrier
-from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.pacing import Pace
+from relay.outbox.service import OutboxService
 from tests.support.waiting import wait_until
 
 INSERT = """
@@ -99,10 +96,13 @@ class Rig:
                 "retry": retry or {"attempts": 1},
             }
         )
-        self.routes = Routes(self.settings, Cluster(self.settings, timeout=30))
-        self.health = SettlementHealth(self.settings)
-        self.worker = Publisher(1, self.settings, self.routes, Pace(), Event(), self.health)
-        self.retrier = Retrier(self.settings, self.routes, Event(), self.health)
+        service = OutboxService(self.settings, Cluster(self.settings, timeout=30))
+        self.routes, self.health = service.routes, service.health
+        self.worker, self.retrier, self.upkeep = service.workers[0], service.retrier, service.upkeep
+
+    @property
+    def store(self):
+        return self.worker.link.open()
 
     def step(self):
         """Returns whether it found anything to do."""
@@ -128,3 +128,4 @@ class Rig:
     def close(self):
         self.worker.close()
         self.retrier.close()
+        self.upkeep.close()

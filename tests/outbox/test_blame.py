@@ -10,7 +10,7 @@ from relay.errors import ConfigError, Unavailable
 from relay.ops.migrate import carry_out
 from relay.outbox.delivery import routes
 from relay.outbox.store import settlement
-from relay.outbox.store.table import Outbox
+from relay.outbox.store.settlement import Settlement
 from tests.outbox.rig import assert_in_outbox_order, delete, holds, ids, insert, insert_many, pending
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
@@ -144,8 +144,8 @@ def test_an_outage_does_not_park_an_event_that_waited_for_its_topic(new_rig, dat
 
 def test_a_healthy_batch_is_settled_once(rig, database, monkeypatch):
     rig.publish()
-    sizes, settle = [], Outbox.settle
-    monkeypatch.setattr(Outbox, "settle", lambda s, c, rows: sizes.append(len(rows)) or settle(s, c, rows))
+    sizes, settle = [], Settlement.settle
+    monkeypatch.setattr(Settlement, "settle", lambda s, rows: sizes.append(len(rows)) or settle(s, rows))
     insert_many(database, 100)
     rig.publish()
     assert sizes == [100]
@@ -205,7 +205,7 @@ def test_a_retry_that_ends_its_connection_does_not_block_the_others(rig, databas
     rig.publish()
     database.execute("UPDATE outbox SET topic = NULL")
     # The holds follow their rows to the default topic, so that the retrier is the one to send them.
-    outbox = rig.worker._courier.outbox
+    outbox = rig.store
     database.execute(
         f"UPDATE relay.outbox_holds SET hold = {outbox.mapping.hold.as_string()} FROM outbox o WHERE o.id = head"
     )
@@ -257,12 +257,11 @@ def test_a_probe_takes_turns_among_the_holds_of_one_lane(new_rig, database, monk
     monkeypatch.setattr("relay.outbox.retrier.LONGEST_BACKOFF", 0)
     rig = new_rig(database, topic=unique_name())
     insert_many(database, 300)
-    rig.worker._courier.connect()
-    lane = rig.worker._courier.outbox.mapping.lane.as_string()
+    lane = rig.store.mapping.lane.as_string()
     database.execute(f"DELETE FROM outbox o WHERE {lane} <> 0")
     rig.publish()
     tried, try_heads = [], rig.retrier._try_heads
-    monkeypatch.setattr(rig.retrier, "_try_heads", lambda *a, **k: tried.append(a[2]) or try_heads(*a, **k))
+    monkeypatch.setattr(rig.retrier, "_try_heads", lambda *a, **k: tried.append(a[1]) or try_heads(*a, **k))
     rig.run_until(lambda: len(tried) >= 6)
     assert all(earlier != later for earlier, later in pairwise(tried))
     assert set(holds(database).values()) == {"waiting"}

@@ -8,7 +8,7 @@ import pytest
 from relay.errors import ConfigError
 from relay.ops.doctor import Report
 from relay.ops.doctor.proposal import check_mapped_values
-from relay.outbox.store.setup import map_outbox
+from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import connect
 from tests.support.adoption import COMMON_OUTBOX, findings, load, migrate, publish
 from tests.support.shapes import CAP, WATERMILL

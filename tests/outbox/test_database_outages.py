@@ -3,9 +3,10 @@
 import copy
 import time
 
+from relay.outbox.store import open_store
 from relay.outbox.store.mapping import LANES
-from relay.outbox.store.table import Outbox
 from relay.postgres.connection import connect
+from relay.postgres.pipeline import Statement
 from relay.sandbox import Postgres
 from tests.outbox.rig import (
     assert_in_outbox_order,
@@ -180,8 +181,8 @@ def test_a_client_that_freezes_while_receiving_rows_loses_its_lanes(new_rig, dat
     rig = new_rig(database, topic=topic, produce_timeout=1)
     insert(database, "A", "a1")
     with connect(rig.settings.database) as frozen:
-        outbox = Outbox.open(frozen, rig.settings)
-        outbox.claim(frozen, LANES, 0)
+        outbox = open_store(frozen, rig.settings)
+        outbox.begin_and_fetch(Statement(outbox.queries["claim"], {"lanes": LANES}))
         # Far more than the sockets hold, and never read: the server stays active, blocked in a write.
         frozen.pgconn.send_query(b"SELECT repeat('x', 1000000) FROM generate_series(1, 200)")
         frozen.pgconn.flush()

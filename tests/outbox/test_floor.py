@@ -6,10 +6,9 @@ import subprocess
 import psycopg
 import pytest
 
-from relay.outbox.service import _Keeper
-from relay.outbox.store import floors as floor
-from relay.outbox.store.floors import Floors
-from relay.outbox.store.table import BOTTOM, Outbox
+from relay.outbox.store import floors, horizon, open_store
+from relay.outbox.store.horizon import BOTTOM
+from relay.outbox.store.lanes import LaneStore
 from relay.postgres.connection import Connection, connect
 from relay.sandbox.postgres import Postgres, find_binaries
 from tests.outbox.rig import ids, insert, insert_many, pending
@@ -22,12 +21,12 @@ class Keeper:
 
     def __init__(self, rig):
         self.rig, self.conn = rig, connect(rig.settings.database)
-        self.outbox = Outbox.open(self.conn, rig.settings)
-        self._floors = Floors(self.outbox)
+        self.outbox = open_store(self.conn, rig.settings)
+        self._floors = self.outbox.floors
 
     def raise_floors(self, *, sweep=False):
         self._floors.next_sweep = 0 if sweep else float("inf")
-        self._floors.raise_floors(self.conn)
+        self._floors.raise_floors()
         return self.floors()
 
     def floors(self):
@@ -44,8 +43,8 @@ class Keeper:
 
 @pytest.fixture
 def new_keeper(monkeypatch):
-    monkeypatch.setattr(floor, "TRAIL", 0)
-    monkeypatch.setattr(floor, "_LONGEST_SAMPLE_GAP", float("inf"))
+    monkeypatch.setattr(horizon, "TRAIL", 0)
+    monkeypatch.setattr(floors, "_LONGEST_SAMPLE_GAP", float("inf"))
     keepers = []
     yield lambda rig: keepers.append(Keeper(rig)) or keepers[-1]
     for keeper in keepers:
@@ -102,7 +101,7 @@ def test_it_rises_although_some_writer_is_always_open(keeper, database):
 
 
 def test_it_trails_an_id_that_was_drawn_in_an_earlier_transaction(keeper, rig, database, monkeypatch):
-    monkeypatch.setattr(floor, "TRAIL", 3600)
+    monkeypatch.setattr(horizon, "TRAIL", 3600)
     drawn = database.value("SELECT nextval('outbox_id_seq')")
     keeper.pass_events()
     database.execute("INSERT INTO outbox VALUES (%s, 'order', 'A', 'Changed', 'late')", [drawn])
@@ -141,7 +140,7 @@ def test_there_is_none_unless_the_sequence_is_uncached_and_steps_by_one(keeper, 
     insert(idle, "A", "a2")  # with a cache, far below the newest id
     rig.publish()
     assert pending(database) == []
-    assert not Outbox.open(keeper.conn, rig.settings).has_floor
+    assert not open_store(keeper.conn, rig.settings).has_floor
 
 
 def test_a_sweep_finds_rows_reset_by_hand_and_the_setting_needs_none(keeper, rig, new_rig, database, topic):
@@ -186,9 +185,10 @@ def test_floors_worked_out_before_a_release_are_not_stored_after_it(keeper, rig,
     run = keeper.conn.run
 
     def release_in_between(query, **parameters):
-        if query == keeper.outbox.queries["store_floors"]:
-            with connect(rig.settings.database) as other, other.atomic(keeper.outbox.begin):
-                keeper.outbox.release(other, database.column("SELECT hold FROM relay.outbox_holds"))
+        if query == keeper.outbox.floors.queries["store_floors"]:
+            with connect(rig.settings.database) as other:
+                holds = open_store(other, rig.settings).holds
+                holds.release(database.column("SELECT hold FROM relay.outbox_holds"))
         return run(query, **parameters)
 
     monkeypatch.setattr(keeper.conn, "run", release_in_between)
@@ -221,17 +221,16 @@ def backlog(request, new_rig, new_keeper, database, topic):
     return keeper
 
 
-def during_each_batch(rig, monkeypatch, work):
+def during_each_batch(monkeypatch, work):
     """`work` gets the list of acknowledged rows, before they are settled."""
-    courier = rig.worker._courier
-    settle = courier.settle
+    settle = LaneStore.settle
 
-    def work_and_settle(conn, delivery):
-        delivery.acknowledged = list(delivery.acknowledged)
-        work(delivery.acknowledged)
-        settle(conn, delivery)
+    def work_and_settle(store, batch):
+        batch.acknowledged = list(batch.acknowledged)
+        work(batch.acknowledged)
+        settle(store, batch)
 
-    monkeypatch.setattr(courier, "settle", work_and_settle)
+    monkeypatch.setattr(LaneStore, "settle", work_and_settle)
 
 
 def test_a_worker_lifts_it_over_a_backlog_but_not_over_an_open_transaction(backlog, database):
@@ -262,14 +261,14 @@ def test_a_lift_stays_below_a_row_that_its_batch_left_pending(backlog, database,
 
     def leave_one(rows):
         if len(left) < 4:
-            left.append(rows[200][0])
+            left.append(rows[200].order)
             if fate == "not acknowledged":
                 del rows[200]
             else:
                 database.execute("UPDATE outbox SET payload = '2' WHERE id = %s", left[-1:])
 
     insert_many(database, 4000, aggregates=1)
-    during_each_batch(backlog.rig, monkeypatch, leave_one)
+    during_each_batch(monkeypatch, leave_one)
     backlog.rig.publish()
     assert len(left) == 4
     assert pending(database) == []
@@ -279,10 +278,10 @@ def test_a_lift_stays_below_a_row_that_its_batch_left_pending(backlog, database,
 def test_a_lift_does_not_undo_a_release_since_its_read(backlog, database, monkeypatch):
     def release(_):
         with backlog.conn.atomic(backlog.outbox.begin):
-            backlog.outbox.reset_floors(backlog.conn)
+            backlog.outbox.holds.announce_release(range(32))
 
     insert_many(database, 2000, aggregates=1)
-    during_each_batch(backlog.rig, monkeypatch, release)
+    during_each_batch(monkeypatch, release)
     backlog.rig.publish()
     assert set(backlog.floors()) == {BOTTOM}
 
@@ -331,8 +330,8 @@ def test_a_worker_forgets_the_horizon_of_an_earlier_backlog(backlog, database, m
     assert set(backlog.raise_floors()) == {301}
     insert(late, "many-0", "late")
     insert_many(database, 3000, aggregates=1)
-    monkeypatch.setattr(floor, "_LONGEST_SAMPLE_GAP", 0)
-    monkeypatch.setattr(floor, "_SAMPLE_INTERVAL", 0)
+    monkeypatch.setattr(floors, "_LONGEST_SAMPLE_GAP", 0)
+    monkeypatch.setattr(floors, "_SAMPLE_INTERVAL", 0)
     backlog.rig.publish()
     late.commit()
     backlog.rig.publish()
@@ -343,13 +342,13 @@ def test_a_worker_stops_watching_the_sequence_when_its_backlog_ends(backlog, dat
     insert_many(database, 800, aggregates=1)
     backlog.rig.publish()
     looks = []
-    monkeypatch.setattr(floor.Lift, "look", lambda *_: looks.append(1))
+    monkeypatch.setattr(floors.BacklogFloors, "before_claim", lambda *_: looks.append(1))
     backlog.rig.step()
     assert looks == []
 
 
 def test_a_sweep_that_cannot_finish_leaves_the_keeper_its_other_work(rig, database, monkeypatch):
-    monkeypatch.setattr(floor, "TRAIL", 0)
+    monkeypatch.setattr(horizon, "TRAIL", 0)
     run = Connection.run
 
     def time_out_in_a_sweep(conn, query, **parameters):
@@ -360,7 +359,7 @@ def test_a_sweep_that_cannot_finish_leaves_the_keeper_its_other_work(rig, databa
     monkeypatch.setattr(Connection, "run", time_out_in_a_sweep)
     insert_many(database, 300)
     rig.publish()
-    with contextlib.closing(_Keeper(rig.settings, rig.routes)) as keeper:
+    with contextlib.closing(rig.upkeep) as keeper:
         with pytest.raises(psycopg.errors.QueryCanceled):
             keeper.step()
         keeper.recover()

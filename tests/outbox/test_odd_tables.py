@@ -5,7 +5,6 @@ import pytest
 
 from relay.ops.migrate import carry_out
 from relay.outbox import retrier
-from relay.outbox.service import measure
 from tests.outbox.rig import holds, ids, insert, insert_many, pending
 from tests.support.writers import COMMON_OUTBOX
 
@@ -66,8 +65,7 @@ def test_a_row_without_an_order_value_that_arrives_in_an_outage_stops_only_itsel
 
     insert_many(database, 600, aggregates=1)
     database.execute("UPDATE outbox SET aggregate_id = 'A' WHERE published_at IS NULL")
-    courier = rig.worker._courier
-    assert measure(courier.connect(), courier.outbox).events == 600
+    assert rig.store.backlog().events == 600
 
 
 @pytest.mark.parametrize("after_publish", ["mark", "delete"])

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from relay.outbox import publisher
-from relay.outbox.publisher import Pace
+from relay.outbox import pacing
+from relay.outbox.pacing import Pace
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(publisher, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 

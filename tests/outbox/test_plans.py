@@ -6,13 +6,14 @@ import pytest
 from psycopg import sql
 
 from relay.config import Settings
-from relay.outbox.delivery.encoder import Stop
-from relay.outbox.store import floors as floor
-from relay.outbox.store.floors import Floors
+from relay.outbox.batch import Stop
+from relay.outbox.store import SettlementHealth, horizon, open_store
+from relay.outbox.store.lanes import BACKLOG_LANES
 from relay.outbox.store.mapping import LANES
-from relay.outbox.store.table import BACKLOG_LANES, Outbox, _addresses
+from relay.outbox.store.rows import address_columns
 from relay.postgres.arrays import integers
 from relay.postgres.connection import connect
+from relay.postgres.pipeline import Statement
 from tests.outbox.rig import insert_many
 from tests.support.databases import Database
 
@@ -36,7 +37,9 @@ def rows_read(plan):
 class Table:
     def __init__(self, database, conn, settings):
         self.database, self.conn = database, conn
-        self.outbox = Outbox.open(conn, settings)
+        self.outbox = open_store(conn, settings)
+        self.outbox.start_publishing(SettlementHealth(settings))
+        self.outbox.health.most_rows = 10**9
 
     def explain(self, query, **parameters):
         """The generic plan, which is the one that a prepared statement keeps."""
@@ -58,22 +61,30 @@ class Table:
     def assert_reads(self, name, most, **parameters):
         """Pages too, since index entries that a scan passes over are not counted as rows."""
         __tracebackhide__ = True
-        query = self.outbox.queries[name] if isinstance(name, str) else name
+        query = self.query(name) if isinstance(name, str) else name
         plan = self.explain(query, **parameters)
         assert rows_read(plan) <= most, plan
         assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] <= 15 * most + 100, plan
+
+    def query(self, name):
+        store = self.outbox
+        for queries in (store.queries, store.rows.queries, store.holds.queries, store.floors.queries):
+            with contextlib.suppress(KeyError):
+                return queries[name]
+        raise KeyError(name)
 
     def claim(self, lanes):
         return self.outbox.queries["claim"].replace(b"%(lanes)s", b"(SELECT %d)" % lanes)
 
     def read(self, limit):
         with self.conn.atomic(None):
-            return self.outbox.claim(self.conn, LANES, LANES * limit).rows
+            return self.outbox.claim(LANES * limit, Statement(b"SELECT")).rows
 
     def raise_floors(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(floor, "TRAIL", 0)
-            Floors(self.outbox).raise_floors(self.conn)
+            patch.setattr(horizon, "TRAIL", 0)
+            self.outbox.floors.next_sweep = 0
+            self.outbox.floors.raise_floors()
 
 
 @contextlib.contextmanager
@@ -110,7 +121,7 @@ def table(request, postgres_url, migrated_template):
         stops = [Stop("parked", "bad"), Stop("waiting", "missing"), Stop("waiting", "no leader", 3)]
         rows = table.read(HOLDS)
         with table.conn.atomic(table.outbox.begin):
-            table.outbox.hold(table.conn, [(row, stops[row[0] % 3]) for row in rows], {})
+            table.outbox.holds.open([(row, stops[row.order % 3]) for row in rows], {})
         insert_many(database, HELD, aggregates=HOLDS, prefix="held-")
         table.raise_floors()
         insert_many(database, BACKLOG)
@@ -131,11 +142,11 @@ def test_a_read_stops_at_its_limit(table):
 def test_a_batch_is_addressed_row_by_row(table, size):
     rows = table.read(size // LANES + 1)[-size:]
     for name in ("mark", "delete", "unlocked", "untouched"):
-        table.assert_reads(name, size, **_addresses(rows))
-    table.assert_reads("read_heavy", size, **_addresses(rows), budget=10**9)
+        table.assert_reads(name, size, **address_columns(rows))
+    table.assert_reads("read_heavy", size, **address_columns(rows), budget=10**9)
     stops = {"states": "parked", "partitions": -1, "errors": "bad", "attempts": 1, "delays": 1.0}
     table.assert_reads(
-        "hold", 2 * size, **_addresses(rows), **{name: [value] * size for name, value in stops.items()}
+        "hold", 2 * size, **address_columns(rows), **{name: [value] * size for name, value in stops.items()}
     )
 
 
@@ -190,6 +201,6 @@ def test_a_table_that_is_emptied_as_it_is_published(relay, empty_database):
         table.assert_reads(table.claim(LANES), LANES)
         table.assert_reads("read", BATCH, rows=BATCH)
         for size in (1, BATCH, 4000):
-            addresses = _addresses(table.read(size // LANES + 1)[-size:])
+            addresses = address_columns(table.read(size // LANES + 1)[-size:])
             for name in ("delete", "unlocked", "read_heavy"):
                 table.assert_reads(name, size, **addresses, budget=10**9)

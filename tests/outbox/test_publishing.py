@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 from relay.errors import Unavailable
-from relay.outbox.courier import Courier
+from relay.outbox.delivery import Delivery
 from relay.outbox.delivery.producer import UNCONFIRMED, RoundProducer
 from relay.sandbox import Kafka, free_port
 from tests.outbox.rig import INSERT, assert_in_outbox_order, holds, ids, insert, insert_many, pending
@@ -141,9 +141,9 @@ def test_only_acknowledged_rows_are_settled(new_rig, database, topics, before_se
 def test_batches_are_bounded_in_rows_and_bytes(
     new_rig, database, topics, topic, monkeypatch, size, limits, most_rows
 ):
-    sizes, deliver = [], Courier.deliver
+    sizes, send = [], Delivery.send
     monkeypatch.setattr(
-        Courier, "deliver", lambda s, c, rows, **o: sizes.append(len(rows)) or deliver(s, c, rows, **o)
+        Delivery, "send", lambda s, batch, t: sizes.append(len(batch.rows)) or send(s, batch, t)
     )
     for _ in range(2):
         insert_many(database, 2 * most_rows, aggregates=3, size=size)

@@ -7,9 +7,10 @@ from confluent_kafka import KafkaError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relay.outbox.delivery.encoder import Stop
+from relay.outbox.batch import Batch, Row, Stop
+from relay.outbox.delivery.encoder import Record
 from relay.outbox.delivery.producer import TIMED_OUT, UNCONFIRMED, UNSENT, _verdict
-from relay.outbox.delivery.rounds import Delivery, SizeLimits, first_stops, pack, send_in_rounds
+from relay.outbox.delivery.rounds import SizeLimits, pack, send_in_rounds
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -29,20 +30,20 @@ events = st.lists(
 
 
 def row_of(order, topic, key):
-    return (order, b"", False, topic, key)
+    return Row(order, b"", False, topic, key)
 
 
 def by_aggregate(rows):
     grouped = defaultdict(list)
     for row in rows:
-        grouped[row[3], row[0] if row[4] is None else row[4]].append(row)
+        grouped[row.topic, row.order if row.key is None else row.key].append(row)
     return grouped
 
 
 @seeded
 @given(st.lists(st.integers(1, 100), min_size=1), st.integers(1, 300), st.integers(1, 10))
 def test_a_round_is_the_longest_start_of_its_queue_that_fits(sizes, most_bytes, most_records):
-    queue = [(None, None, [], size, place) for place, size in enumerate(sizes)]
+    queue = [Record(None, None, {}, size, place) for place, size in enumerate(sizes)]
     fitting = [n for n in range(1, min(len(sizes), most_records) + 1) if sum(sizes[:n]) <= most_bytes]
     assert pack(queue, most_bytes, most_records) == queue[: max(fitting, default=1)]
 
@@ -54,7 +55,7 @@ def test_nothing_overtakes_a_failure_and_only_bad_records_are_blamed(events, out
     for order, (topic, key, size, value) in enumerate(events):
         rows.append(row_of(order, topic, key))
         queues[topic.decode(), order % 2 if key is None else len(key)].append(
-            (value, key, [], size, rows[-1])
+            Record(value, key, {}, size, rows[-1])
         )
         if size > TOPIC_LIMIT or value == b"invalid":
             bad.add(rows[-1])
@@ -64,19 +65,19 @@ def test_nothing_overtakes_a_failure_and_only_bad_records_are_blamed(events, out
         for partition, batch in batches.items():
             if outage := outages.get(next(requests)):
                 errors[partition] = outage
-            elif sum(record[3] for record in batch) > TOPIC_LIMIT:
+            elif sum(record.size for record in batch) > TOPIC_LIMIT:
                 errors[partition] = TOO_LARGE
-            elif any(record[0] == b"invalid" for record in batch):
+            elif any(record.value == b"invalid" for record in batch):
                 errors[partition] = INVALID
             else:
-                stored.extend(record[4] for record in batch)
+                stored.extend(record.row for record in batch)
         return errors
 
-    delivery = Delivery()
-    send_in_rounds(dict(queues), broker, SizeLimits(), 3600, delivery)
-    heads = dict(first_stops(rows, delivery))
+    claimed = Batch(rows)
+    send_in_rounds(dict(queues), broker, SizeLimits(), 3600, claimed)
+    heads = dict(claimed.new_holds())
 
-    assert sorted(delivery.acknowledged) == sorted(stored)
+    assert sorted(claimed.acknowledged) == sorted(stored)
     assert {row for row, stop in heads.items() if stop.state == "parked"} <= bad
     for aggregate, own in by_aggregate(rows).items():
         sent = by_aggregate(stored)[aggregate]
@@ -91,13 +92,16 @@ def test_nothing_overtakes_a_failure_and_only_bad_records_are_blamed(events, out
 def test_a_hold_starts_at_its_aggregates_first_unacknowledged_row(events, data):
     rows = [row_of(order, topic, key) for order, (topic, key, _, _) in enumerate(events)]
     fates = {row: data.draw(st.sampled_from(["acknowledged", "stopped", "unsent"])) for row in rows}
-    delivery = Delivery(
-        [row for row in rows if fates[row] == "acknowledged"],
-        [(row, Stop("parked", str(row[0]))) for row in reversed(rows) if fates[row] == "stopped"],
+    claimed = Batch(
+        rows,
+        acknowledged=[row for row in rows if fates[row] == "acknowledged"],
+        stops=[(row, Stop("parked", str(row.order))) for row in reversed(rows) if fates[row] == "stopped"],
     )
     left = by_aggregate(row for row in rows if fates[row] != "acknowledged")
-    expected = {own[0]: Stop("parked", str(own[0][0])) for own in left.values() if fates[own[0]] == "stopped"}
-    assert sorted(first_stops(rows, delivery)) == sorted(expected.items())
+    expected = {
+        own[0]: Stop("parked", str(own[0].order)) for own in left.values() if fates[own[0]] == "stopped"
+    }
+    assert sorted(claimed.new_holds()) == sorted(expected.items())
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from psycopg import sql
 from relay.config import Settings
 from relay.kafka.clients import build_client
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.partitioner import java_partition
 from relay.ops.doctor.report import AGAIN, Fix, Report, setting
-from relay.outbox.delivery.encoder import java_partition
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import fragment
 

@@ -12,14 +12,14 @@ from relay.errors.text import describe
 from relay.ops.doctor.proposal import propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.ops.doctor.topics import Outgoing, Pin
-from relay.outbox.store import deletes
-from relay.outbox.store.mapping import LANES, ORDER_COLUMN, Mapping
+from relay.outbox.store import Store, deletes, open_store, store_for
+from relay.outbox.store.history import History
+from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.row_security import find_restriction
-from relay.outbox.store.setup import describes_own_table, map_outbox, outbox_steps
-from relay.outbox.store.table import Outbox
+from relay.outbox.store.setup import outbox_steps
 from relay.postgres.catalog import find_table, index_is_valid
-from relay.postgres.connection import Connection, opening
-from relay.postgres.migrations import index_name, schema_of
+from relay.postgres.connection import Connection
+from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries, fragment
 
 _DOCTOR = Queries("ops/doctor")
@@ -72,13 +72,13 @@ def check(
 ) -> Outgoing:
     """`usable` says that the relay's schema is up to date, and that no right is missing."""
     report.ran("index", "sequence")
-    table = mapping.table
-    index = index_name("lanes", table.name, mapping.index_definition)
-    indexed = index_is_valid(conn, table.schema, index)
+    table, store = mapping.table, store_for(conn, settings, mapping)
+    index = store.index_name
+    indexed = index_is_valid(conn, table.schema, index) if index else True
     if not indexed:
         state = "has no index for these settings" if indexed is None else f"has an unfinished index, {index}"
         report.add("error", "index", f"{table} {state}.", MIGRATE)
-    [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index)
+    [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index or "")
     for other in others if indexed else ():
         problem = (
             f"{other} was built for other settings, and slows every insert. Once no publisher has those:"
@@ -96,7 +96,7 @@ def check(
     _check_sequence(report, conn, mapping)
     if usable and indexed:
         _check_publishing(report, conn, settings, mapping)
-    return _outgoing(conn, settings, mapping, indexed=bool(indexed), has_pins=usable)
+    return _outgoing(store, indexed=bool(indexed), has_pins=usable)
 
 
 def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None:
@@ -176,11 +176,11 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
         report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
         return
     try:
-        outbox = Outbox.open(conn, settings)
-        if lost := deletes.Deletes(conn, outbox, settings).count():
+        outbox = open_store(conn, settings)
+        if lost := deletes.Deletes(outbox).count():
             clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
-        outbox.check_writable(conn)
+        outbox.check_writable()
     except ConfigError as error:
         problem, _, statements = str(error).partition("\n\n")
         problem = problem.partition(" `relay doctor`")[0]
@@ -190,31 +190,12 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
         report.add("error", "table", describe(error), fix)
 
 
-def _outgoing(
-    conn: Connection, settings: Settings, mapping: Mapping, *, indexed: bool, has_pins: bool
-) -> Outgoing:
+def _outgoing(store: Store, *, indexed: bool, has_pins: bool) -> Outgoing:
     """The topics of the settings, of the oldest pending rows and of the table's last pages."""
-    outbox, table = settings.outbox, mapping.table
+    conn, outbox = store.conn, store.settings.outbox
     sizes = dict.fromkeys([*outbox.topic_map.values(), *([] if "{" in outbox.topic else [outbox.topic])], 0)
-    queries = Queries(
-        "ops/doctor",
-        schema=schema_of(settings.database),
-        table=table.identifier,
-        topic=mapping.topic,
-        payload=mapping.fields["payload"],
-        lane=mapping.lane,
-        order=mapping.order,
-        pending=mapping.pending,
-        last_lane=sql.Literal(LANES - 1),
-    )
-    try:
-        start = conn.value(queries["last_pages"], oid=table.oid)
-        with conn.atomic(opening(settings.database.timeout, index_plans=True)):
-            sampled = conn.run(queries["recent_topics"], start=start).fetchall()
-            sampled += conn.run(queries["pending_topics"]).fetchall() if indexed else []
-    except psycopg.errors.InsufficientPrivilege:
-        sampled = []
-    for topic, size in sampled:
+    queries = Queries("ops/doctor", schema=schema_of(store.settings.database))
+    for topic, size in History(store).sample_topics(with_pending=indexed):
         sizes[topic] = max(size, sizes.get(topic, 0))
     pins = {topic: Pin(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
     return Outgoing(sizes, pins)

@@ -2,74 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
-
-from murmurhash2 import murmurhash2
 
 from relay.config import OutboxSettings, limits
 from relay.errors import BadEvent, ConfigError
 from relay.formats import jsontext
 from relay.formats.connect import Converter, converter
+from relay.kafka.cluster import Partition
+from relay.kafka.partitioner import java_partition
+from relay.outbox.batch import NO_ORDER, Row, Stop
 from relay.postgres.catalog import Column
 
 Headers = dict[str, bytes | None]
-Partition = tuple[str, int]
 
-# Plain tuples, because a backlog makes a hundred thousand of each in a second.
-Row = tuple[
-    int,  # 0 the order value
-    bytes,  # 1 ctid, with its partition if the table has them
-    bool,  # 2 another transaction may have locked it
-    bytes,  # 3 topic
-    bytes | None,  # 4 key
-    bytes | None,  # 5 event id
-    bytes | None,  # 6 event type
-    bytes | None,  # 7 aggregate type
-    bytes | None,  # 8 creation time, RFC 3339
-    float | None,  # 9 creation time, epoch seconds
-    bytes | None,  # 10 payload
-    bytes | None,  # 11 headers, as JSON
-    list[bytes | None] | None,  # 12 the values of the header columns
-    int | None,  # 13 the lane, if a claim read the row
-]
-# Value, key, headers, size and row. Without headers it has `own_headers`, which are cheaper to make when sent.
-Record = tuple[bytes | None, bytes | None, Headers | None, int, Row]
-
-WHOLE_TOPIC = -1
-
-_JAVA_SEED = 0x9747B28C
-_NO_ORDER = 2**63 - 1
 # Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
 _RECORD_OVERHEAD = 160
 _HEADER_OVERHEAD = 10
 
 
-class Stop(NamedTuple):
-    """Why a row stays in the outbox and holds its aggregate's later rows."""
+class Record(NamedTuple):
+    """A row on its way to the producer."""
 
-    state: Literal["parked", "locked", "waiting"]
-    error: str
-    partition: int = WHOLE_TOPIC
-
-
-def aggregate_of(row: Row) -> tuple[bytes, bytes | int]:
-    """As the `hold` expression has it: an event without a key stands alone."""
-    return row[3], row[0] if row[4] is None else row[4]
+    value: bytes | None
+    key: bytes | None
+    headers: Headers
+    size: int  # at least what it takes in a record batch
+    row: Row
 
 
-def own_headers(row: Row) -> Headers:
-    return {
-        "id": row[5],
-        "eventType": row[6],
-        "aggregateType": row[7],
-        "sequence": b"%d" % row[0],
-        "occurredAt": row[8],
-    }
-
-
-def java_partition(key: bytes, partitions: int) -> int:
-    return (murmurhash2(key, _JAVA_SEED) & 0x7FFFFFFF) % partitions
+# Makes a Record without a Python call, which a backlog would make for every event.
+_make_record = partial(tuple.__new__, Record)
 
 
 def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Converter | None:
@@ -87,7 +51,7 @@ def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Co
 
 
 class Encoder:
-    """`columns` are the table's, by our names for them."""
+    """Turns rows into records, and sorts them by partition. `columns` are the table's, by our names for them."""
 
     def __init__(self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column]) -> None:
         self._header_names = list(settings.header_columns)
@@ -109,32 +73,40 @@ class Encoder:
         plain, id_bytes, event_bytes = self._plain, limits.ID_BYTES, limits.EVENT_BYTES
         for row in rows:
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, cells, _ = row
-            if refused and aggregate_of(row) in refused:
+            if refused and row.aggregate in refused:
                 continue
-            if (  # within every limit, with nothing to add or leave out
+            if (  # the usual row: within every limit, with nothing to add or leave out
                 plain and key and value and event_id and event_type and aggregate_type and time
                 and not (own or cells)
-                and order != _NO_ORDER
+                and order != NO_ORDER
                 and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
                 and (size := size + len(value)) <= event_bytes
             ):  # fmt: skip
-                headers, size = None, size + _RECORD_OVERHEAD
+                headers = {
+                    "id": event_id,
+                    "eventType": event_type,
+                    "aggregateType": aggregate_type,
+                    "sequence": b"%d" % order,
+                    "occurredAt": time,
+                }
+                record = _make_record((value, key, headers, size + _RECORD_OVERHEAD, row))
             else:
                 try:
-                    value, key, headers, size = self._complete(row)
+                    record = self._encode(row)
                 except BadEvent as error:
-                    refused[aggregate_of(row)] = row, Stop("parked", str(error))
+                    refused[row.aggregate] = row, Stop("parked", str(error))
                     continue
+                key = record.key
             count = partition_counts[topic]
-            partition = order % count if key is None else java_partition(key, count)
-            queues[topic, partition].append((value, key, headers, size, row))
+            queues[topic, order % count if key is None else java_partition(key, count)].append(record)
         return {(topic.decode(), number): queue for (topic, number), queue in queues.items()}, [
             *refused.values()
         ]
 
-    def _complete(self, row: Row) -> tuple[bytes | None, bytes | None, Headers, int]:
-        order, _, _, _, key, event_id, _, _, _, _, value, own, cells, _ = row
-        if order == _NO_ORDER:
+    def _encode(self, row: Row) -> Record:
+        """Raises BadEvent for a row that cannot be sent."""
+        key, event_id, value, own, cells = row.key, row.event_id, row.payload, row.headers, row.header_values
+        if row.order == NO_ORDER:
             raise BadEvent("the row has no value in its order column")
         if not event_id:
             raise BadEvent("the row has no event id")
@@ -145,7 +117,13 @@ class Encoder:
         theirs |= {name: v for name, v in zip(self._header_names, cells or (), strict=False) if v is not None}
         if self._source:
             theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
-        ours = own_headers(row)
+        ours = {
+            "id": event_id,
+            "eventType": row.event_type,
+            "aggregateType": row.aggregate_type,
+            "sequence": b"%d" % row.order,
+            "occurredAt": row.occurred_at,
+        }
         headers: Headers = {name: v for name, v in ours.items() if v is not None}
         headers |= {name: v for name, v in theirs.items() if name not in ours}
         header_bytes = sum(
@@ -157,16 +135,18 @@ class Encoder:
         if self._convert_value and len(value or b"") <= limits.EVENT_BYTES:
             value = self._convert_value(value)
         _within("payload", len(value or b""), limits.EVENT_BYTES)
-        return value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD
+        return Record(
+            value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD, row
+        )
 
     def _cloudevents_headers(self, row: Row) -> dict[str, bytes | None]:
         attributes = {
             "specversion": b"1.0",
-            "id": row[5],
+            "id": row.event_id,
             "source": self._source,
-            "type": row[6] or b"event",
-            "subject": row[4] and row[4].decode(errors="backslashreplace").encode(),
-            "time": row[8],
+            "type": row.event_type or b"event",
+            "subject": row.key and row.key.decode(errors="backslashreplace").encode(),
+            "time": row.occurred_at,
         }
         return {f"ce_{name}": value for name, value in attributes.items() if value}
 

@@ -12,8 +12,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from relay.config import Settings, limits
 from relay.errors import KafkaUnavailable
 from relay.kafka.clients import REQUEST_TIMEOUT, build_client, explain
-from relay.kafka.cluster import TopicInfo
-from relay.outbox.delivery.encoder import Partition, Record, own_headers
+from relay.kafka.cluster import Partition, TopicInfo
+from relay.outbox.delivery.encoder import Record
 
 # Just under the brokers' default max.message.bytes.
 ROUND_BYTES = 1_000_000
@@ -39,6 +39,8 @@ UNCONFIRMED = KafkaError(KafkaError._FATAL, "the producer could not confirm a ro
 
 
 class RoundProducer:
+    """A Kafka producer that sends nothing until it is flushed. After any failure its client is replaced."""
+
     def __init__(self, settings: Settings, stopping: Event) -> None:
         self._settings, self._stopping = settings, stopping
         self._client: Producer | None = None
@@ -64,7 +66,7 @@ class RoundProducer:
                 client.purge(blocking=False)
 
     def is_warm(self, topic: str, info: TopicInfo) -> bool:
-        """Without a topic's partitions in hand, the client would send a round in pieces."""
+        """Whether the client knows the topic's partitions. Otherwise it would send a round in pieces."""
         return self._warm.get(topic) == (info.id, info.partitions)
 
     def request_topic(self, topic: str) -> int:
@@ -104,13 +106,12 @@ class RoundProducer:
         produce, (topic, number) = self.client.produce, partition
         # A record batch is stored whole, so the offsets of its two ends count every record between them.
         # That spares a Python call, and a handover of the interpreter lock, for each record.
-        value, key, headers, _, row = records[0]
-        produce(topic, value, key, number, report, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
-        for value, key, headers, _, row in records[1:-1]:
-            produce(topic, value, key, number, None, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
-        if len(records) > 1:
-            value, key, headers, _, row = records[-1]
-            produce(topic, value, key, number, report, None, 0, headers or own_headers(row))  # type: ignore[arg-type]
+        for value, key, headers, _, _ in records[:1]:
+            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
+        for value, key, headers, _, _ in records[1:-1]:
+            produce(topic, value, key, number, None, None, 0, headers)  # type: ignore[arg-type]
+        for value, key, headers, _, _ in records[1:][-1:]:
+            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
 
     def _flush(self, timeout: float) -> KafkaError | None:
         """Returns why some reports may be missing."""

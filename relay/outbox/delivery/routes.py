@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
-from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
-from relay.outbox.delivery.encoder import WHOLE_TOPIC, Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
+from relay.outbox.batch import WHOLE_TOPIC
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.pipeline import Statement
@@ -19,13 +19,18 @@ _QUIET = 0.25
 
 
 class Pin(NamedTuple):
+    """How many of a topic's partitions keys are spread over. Only a repartition changes it."""
+
     topic_id: str
     partitions: int
     paused: bool
 
 
 class Routes:
-    """Shared by the publisher's threads. Each change is one dictionary operation, so it needs no lock."""
+    """The topics' metadata and pins, and the destinations that are closed until a probe gets through.
+
+    The publisher's threads share it. Each change is one dictionary operation, so it needs no lock.
+    """
 
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
         self.cluster = cluster

@@ -1,1 +1,17 @@
-"""Which rows of an outbox are unpublished."""
+"""Which rows of an outbox are unpublished. Nothing outside this package knows the outbox's SQL."""
+
+from relay.outbox.store.base import LIGHT_BYTES, Backlog, Store
+from relay.outbox.store.opening import StoreLink, open_store, store_for
+from relay.outbox.store.rows import Unreadable
+from relay.outbox.store.settlement import SettlementHealth
+
+__all__ = [
+    "LIGHT_BYTES",
+    "Backlog",
+    "SettlementHealth",
+    "Store",
+    "StoreLink",
+    "Unreadable",
+    "open_store",
+    "store_for",
+]

@@ -19,7 +19,7 @@ from psycopg import sql
 from relay.config import Settings
 from relay.errors import RelayError
 from relay.outbox.store.deletes import count_own
-from relay.outbox.store.setup import map_outbox
+from relay.outbox.store.mapping import map_outbox
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import require_migrated
@@ -50,7 +50,7 @@ class Baseline:
         slot: str | None = None,
     ) -> None:
         require_migrated(conn, settings.database)
-        # Not Outbox.open, which refuses the rows without an order value that a history may consist of.
+        # Not open_store, which refuses the rows without an order value that a history may consist of.
         mapping = map_outbox(conn, settings)
         if before and "created_at" not in mapping.columns:
             raise RelayError(

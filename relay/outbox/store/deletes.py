@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from psycopg import sql
 
 from relay.config import Settings
-from relay.outbox.store.table import Outbox
+from relay.outbox.store.base import Store
 from relay.postgres import audit
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import schema_of
@@ -116,8 +116,9 @@ def between(old: Sample, new: Sample, after_publish: str) -> Span:
 class Deletes:
     """One outbox's count of rows that seem lost. A method may block for the statistics' reporting delay."""
 
-    def __init__(self, conn: Connection, outbox: Outbox, settings: Settings) -> None:
-        self._conn, self._outbox, self._settings = conn, outbox, settings
+    def __init__(self, outbox: Store) -> None:
+        settings = outbox.settings
+        self._conn, self._outbox, self._settings = outbox.conn, outbox, settings
         self._marks = settings.outbox.after_publish == "mark"
         audit_table = sql.Identifier(settings.database.schema_name, "audit").as_string()
         self._queries = Queries(

@@ -1,81 +1,146 @@
-"""An outbox's published rows, which the publisher's own queries never look at."""
+"""An outbox's rows whether published or not, for trace, verify, replay, retention and doctor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
+import psycopg
 from psycopg import sql
 
-from relay.outbox.store.mapping import Mapping
-from relay.outbox.store.table import Outbox
-from relay.postgres.catalog import Column
-from relay.postgres.queries import compose, fragment
+from relay.errors import ConfigError
+from relay.outbox.store.base import Store
+from relay.postgres.connection import opening
+from relay.postgres.queries import Queries, compose, fragment
 
-_NO_TIME = sql.SQL("NULL::timestamptz")
-
-
-def history_fragments(outbox: Outbox) -> dict[str, sql.Composable]:
-    mapping, ids = outbox.mapping, outbox.mapping.columns["event_id"]
-    typed = ids.type == "uuid" or ids.is_integer
-    own = {
-        "published": is_published(mapping),
-        "published_at": published_at(mapping) or _NO_TIME,
-        "event_id_column": sql.Identifier("o", ids.name) if typed else mapping.text("event_id"),
-        "event_id_type": ids.type_sql if typed else sql.SQL("text"),
-    }
-    return outbox.fragments | own
+Search = Literal["by_id", "by_aggregate", "pending"]
 
 
-def is_published(mapping: Mapping) -> sql.Composable:
-    """Not pending is not enough: a status such as FAILED is neither."""
-    tests: list[sql.Composable] = [
-        compose(
-            "{column} = {value}" if isinstance(value, sql.Literal) else "{column} IS NOT NULL",
-            column=sql.Identifier("o", column.name),
-            value=value,
-        )
-        for column, value in mapping.marker.published.items()
-        if column in mapping.marker.pending
-    ]
-    if not tests:
-        return sql.SQL("false")
-    marked = sql.SQL(" AND ").join(tests)
-    return compose(
-        "coalesce({marked} AND ({pending}) IS NOT TRUE, false)", marked=marked, pending=mapping.pending
-    )
+@dataclass(frozen=True)
+class Selection:
+    """Which rows a command is about. A row must meet every condition that is given."""
+
+    ids: Sequence[str] = ()
+    aggregate: str | None = None
+    topics: Sequence[str] = ()
+    since: datetime | None = None
+    until: datetime | None = None
 
 
-def published_at(mapping: Mapping) -> sql.Composable | None:
-    """The time that the mark stores, if it stores one."""
-    for column, value in mapping.marker.published.items():
-        if not isinstance(value, sql.Literal):
-            return _as_time(column, mapping)
-    return None
+class TracedRow(NamedTuple):
+    """A row with its state. `hold` has its hold's state, error and event id, and whether the row is that event."""
+
+    order: int
+    event_id: str | None
+    event_type: str | None
+    aggregate_id: str | None
+    topic: str
+    created_at: datetime | None
+    state: str
+    published_at: datetime | None
+    hold: list[Any] | None
 
 
-def _as_time(column: Column, mapping: Mapping) -> sql.Composable:
-    value: sql.Composable = sql.Identifier("o", column.name)
-    if column.is_integer:
-        # An earlier publisher may have stored seconds or a flag here, which would read as 1970.
-        time = fragment("outbox/mapping", "epoch_time", value=value)
-        return compose("greatest({time}, {created_at})", time=time, created_at=mapping.created_at)
-    if column.type == "date":
-        value = compose("({value} + time '23:59:59')", value=value)
-    kind = "zoned_time" if column.type == "timestamp with time zone" else "local_time"
-    return fragment("outbox/mapping", kind, value=value, zone=sql.Literal(mapping.settings.time_zone))
+class PublishedRow(NamedTuple):
+    """A published row that can be made pending again."""
+
+    lane: int
+    order: int
+    ctid: str
+    event_id: str | None
+    topic: str
+    aggregate_id: str | None
+    event_type: str | None
 
 
-def possible_ids(outbox: Outbox, ids: Sequence[str]) -> list[str]:
-    """Those that the id column's type can hold. Comparing in that type lets its index serve."""
-    column = outbox.mapping.columns["event_id"]
-    possible = []
-    for text in ids:
-        with suppress(ValueError):
-            if column.type == "uuid":
-                possible.append(str(UUID(text)))
-            elif column.is_integer:
-                bits = {"smallint": 15, "integer": 31, "bigint": 63}[column.type]
-                possible += [str(int(text))] if abs(int(text)) < 2**bits else []
-            else:
-                possible.append(text)
-    return possible
+class History:
+    """Unlike the publisher's queries, these may read the whole table."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._conn = store, store.conn
+        columns = fragment("outbox/history", "traced_columns", **store.fragments)
+        self._queries = Queries("outbox/history", **store.fragments, traced_columns=columns)
+
+    def search(self, how: Search, term: str, limit: int) -> list[TracedRow]:
+        """The newest rows with this event id or aggregate id, in the caller's transaction."""
+        values = {"term": term, "ids": self._possible_ids([term]), "limit": limit}
+        return [TracedRow(*row) for row in self._conn.run(self._queries[how], **values)]
+
+    def discarded(self, term: str, limit: int) -> list[Any]:
+        """The id, type, aggregate and topic of discarded events, with when and why, from the audit log."""
+        return self._conn.run(self._queries["discarded"], term=term, limit=limit).fetchall()
+
+    def written(self, selection: Selection) -> Iterator[list[Any]]:
+        """Batches of published and pending rows from one snapshot, in the form that `relay verify` compares."""
+        return self._listing("list_written", selection)
+
+    def published(self, selection: Selection) -> Iterator[PublishedRow]:
+        """From one snapshot, by lane and then in outbox order."""
+        return (PublishedRow(*row) for rows in self._listing("list_published", selection) for row in rows)
+
+    def make_pending(self, lane: int, batches: Iterable[list[PublishedRow]]) -> int:
+        """Has a lane's rows sent again, in the caller's transaction. Returns how many had not changed meanwhile."""
+        store, count = self._store, 0
+        store.lock_lane(lane)
+        overtaking: set[bytes] = set()
+        for rows in batches:
+            addresses = {"ctids": [row.ctid for row in rows], "ids": [row.order for row in rows]}
+            [(changed, holds)] = self._conn.run(store.queries["make_pending"], **addresses)
+            overtaking.update(holds or ())
+            count += changed
+        # A retry would send a hold's event first. Without the hold it is tried again in its turn.
+        store.holds.release(sorted(overtaking))
+        store.holds.announce_release([lane])
+        return count
+
+    def expiry(self) -> tuple[sql.Composable, sql.Composable]:
+        """For retention, over the alias `o`: whether a row may be deleted once it is old, and when its age starts."""
+        mapping, parts = self._store.mapping, self._store.fragments
+        if "created_at" not in mapping.columns and not self._store.stores_publication_time:
+            raise ConfigError(
+                f"outbox.retention: {mapping.table} has no time to count from. Set outbox.columns.created_at, or "
+                "remove the retention."
+            )
+        return parts["published"], compose("coalesce({published_at}, {created_at})", **parts)
+
+    def sample_topics(self, *, with_pending: bool) -> list[tuple[str, int]]:
+        """Topics of the table's last pages and of its oldest pending rows, each with the largest payload seen."""
+        conn, store = self._conn, self._store
+        with suppress(psycopg.errors.InsufficientPrivilege):
+            start = conn.value(self._queries["last_pages"], oid=store.mapping.table.oid)
+            with conn.atomic(opening(store.settings.database.timeout, index_plans=True)):
+                recent = conn.run(self._queries["recent_topics"], start=start).fetchall()
+                return recent + (conn.run(store.queries["pending_topics"]).fetchall() if with_pending else [])
+        return []
+
+    def _listing(self, query: str, selection: Selection) -> Iterator[list[Any]]:
+        values = {
+            "ids": self._possible_ids(selection.ids) if selection.ids else None,
+            "aggregate": selection.aggregate,
+            "topics": list(selection.topics) or None,
+            "since": selection.since,
+            "until": selection.until,
+        }
+        parts = self._store.fragments | {name: sql.Literal(value) for name, value in values.items()}
+        queries = Queries("outbox/history", **parts, selected=fragment("outbox/history", "selected", **parts))
+        with self._conn.atomic(queries["begin_listing"]):
+            self._conn.run(queries[query])
+            while rows := self._conn.run(queries["next_batch"]).fetchall():
+                yield rows
+
+    def _possible_ids(self, ids: Sequence[str]) -> list[str]:
+        """Those that the id column's type can hold. Comparing in that type lets its index serve."""
+        column = self._store.mapping.columns["event_id"]
+        possible = []
+        for text in ids:
+            with suppress(ValueError):
+                if column.type == "uuid":
+                    possible.append(str(UUID(text)))
+                elif column.is_integer:
+                    bits = {"smallint": 15, "integer": 31, "bigint": 63}[column.type]
+                    possible += [str(int(text))] if abs(int(text)) < 2**bits else []
+                else:
+                    possible.append(text)
+        return possible

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import psycopg
 from psycopg import sql
 
-from relay.config import OutboxSettings
+from relay.config import OutboxSettings, Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.errors import ConfigError
 from relay.errors.text import describe
 from relay.outbox.store.column_types import check_payload, check_topic_part, check_types
 from relay.outbox.store.markers import Marker
-from relay.postgres.catalog import Column, Table
+from relay.postgres.catalog import Column, Table, require_table
 from relay.postgres.connection import Connection
 from relay.postgres.queries import Queries, commas, compose, fragment
+from relay.postgres.rights import Right
 
 # Part of the lane index and of the stored floors: it can never change.
 LANES = 32
@@ -46,11 +47,19 @@ def _stored_bytes(text: sql.Composable) -> sql.Composable:
 
 @dataclass(frozen=True)
 class Sequence:
+    """The sequence that fills an outbox's order column."""
+
     oid: int
     name: str
     cache: int
     increment: int
     readable: bool
+    schema_and_name: list[str]
+
+    @property
+    def right_to_read(self) -> Right:
+        schema, name = self.schema_and_name
+        return Right(schema, name, "SELECT", is_sequence=True)
 
     @property
     def carries_floor(self) -> bool:
@@ -58,7 +67,10 @@ class Sequence:
 
 
 class Mapping:
-    """Expressions are over the alias `o`. Raises ConfigError, with the fix, if the table does not fit."""
+    """Which of a table's columns is what, as SQL expressions over the alias `o`.
+
+    Raises ConfigError, with the fix, if the table does not fit the settings.
+    """
 
     def __init__(self, table: Table, settings: OutboxSettings, encoding: str = "UTF8") -> None:
         self.table, self.settings = table, settings
@@ -250,7 +262,7 @@ class Mapping:
         return _part(_TIMES[column.type], value=sql.Identifier("o", column.name), zone=zone)
 
     def _fields(self) -> dict[str, sql.Composable]:
-        """In the order of wire.Row."""
+        """The expressions for the fields of a `Row` from its topic on, in their order."""
         key = self.aggregate_id if self.settings.key_path else self.columns.get("aggregate_id")
         single = [
             self.table.column(name, "outbox.header_columns") for name in self.settings.header_columns.values()
@@ -281,3 +293,18 @@ class Mapping:
             if column.is_json or column.category == "S" or column.type == "bytea"
         ]
         return sql.SQL(" + ").join(weights) if weights else sql.Literal(0)
+
+
+def map_outbox(conn: Connection, settings: Settings) -> Mapping:
+    fix = (
+        "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
+    )
+    table = require_table(conn, settings.outbox.table, "outbox.table", fix)
+    return Mapping(table, settings.outbox, conn.info.parameter_status("server_encoding") or "UTF8")
+
+
+def describes_own_table(settings: Settings) -> bool:
+    outbox = settings.outbox
+    return bool(
+        outbox.columns.model_fields_set or outbox.pending or outbox.published or outbox.header_columns
+    )

@@ -27,9 +27,14 @@ def _means_null(value: str, column: Column) -> bool:
 
 
 class Marker:
-    """`pending` maps a column to the values of an unpublished row, among which None stands for NULL."""
+    """The columns that tell an unpublished row from a published one.
+
+    `pending` maps a column to the values of an unpublished row, among which None stands for NULL. `published` maps
+    a column to what a mark writes there.
+    """
 
     def __init__(self, table: Table, settings: OutboxSettings, published_at: Column | None) -> None:
+        self._time_zone = settings.time_zone
         self.pending: dict[Column, list[str | None]] = {}
         for name, values in settings.pending.items():
             column = table.column(name, "outbox.pending")
@@ -93,6 +98,37 @@ class Marker:
             ]
             tests.append(compose("({options})", options=sql.SQL(" OR ").join(options)))
         return sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
+
+    def is_published(self) -> sql.Composable:
+        """Over the alias `o`. Not pending is not enough: a status such as FAILED is neither."""
+        tests: list[sql.Composable] = [
+            compose(
+                "{column} = {value}" if isinstance(value, sql.Literal) else "{column} IS NOT NULL",
+                column=sql.Identifier("o", column.name),
+                value=value,
+            )
+            for column, value in self.published.items()
+            if column in self.pending
+        ]
+        if not tests:
+            return sql.SQL("false")
+        parts = {"marked": sql.SQL(" AND ").join(tests), "pending": self.is_pending("o")}
+        return fragment("outbox/mapping", "is_published", **parts)
+
+    def published_at(self, created_at: sql.Composable) -> sql.Composable | None:
+        """Over the alias `o`: the time that the mark stores, if it stores one."""
+        column = next((c for c, value in self.published.items() if not isinstance(value, sql.Literal)), None)
+        if column is None:
+            return None
+        value: sql.Composable = sql.Identifier("o", column.name)
+        if column.is_integer:
+            # An earlier publisher may have stored seconds or a flag here, which would read as 1970.
+            time = fragment("outbox/mapping", "epoch_time", value=value)
+            return compose("greatest({time}, {created_at})", time=time, created_at=created_at)
+        if column.type == "date":
+            value = compose("({value} + time '23:59:59')", value=value)
+        kind = "zoned_time" if column.type == "timestamp with time zone" else "local_time"
+        return fragment("outbox/mapping", kind, value=value, zone=sql.Literal(self._time_zone))
 
     def typed_values(self) -> list[sql.Composable]:
         """Each value cast to its column's type, which fails for one that the column cannot take."""

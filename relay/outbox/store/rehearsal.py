@@ -10,11 +10,10 @@ import psycopg
 from psycopg.errors import QueryCanceled
 
 from relay.errors.text import describe
-from relay.outbox.delivery.encoder import Row, Stop, aggregate_of
-from relay.outbox.store.controls import find_control, ready_rows
-from relay.outbox.store.settlement import SettlementHealth
-from relay.outbox.store.table import Address, Outbox, Unsettled
-from relay.postgres.connection import Connection
+from relay.outbox.batch import Address, Row, Stop
+from relay.outbox.store.controls import find_control
+from relay.outbox.store.rows import RowReader
+from relay.outbox.store.settlement import Settlement, SettlementHealth, Unsettled
 
 # What a part may take beyond its expected time. Too little only makes the next part smaller.
 _PART_SLACK = 0.05
@@ -30,17 +29,20 @@ class LostConnections:
 
 
 class Rehearsal:
-    """One batch's, inside its transaction. `attempts` has the failures so far of rows that are parked."""
+    """Finds which rows of one batch can be settled, inside the batch's transaction.
+
+    `attempts` has the failures so far of rows that are parked.
+    """
 
     def __init__(
         self,
-        conn: Connection,
-        outbox: Outbox,
+        settlement: Settlement,
+        reader: RowReader,
         health: SettlementHealth,
         losses: LostConnections,
         attempts: Mapping[int, int],
     ) -> None:
-        self._conn, self._outbox, self._health, self._attempts = conn, outbox, health, attempts
+        self._settlement, self._reader, self._health, self._attempts = settlement, reader, health, attempts
         self._losses = losses
         self._control: list[Address] = []  # the last that succeeded, if any
         self._seconds_per_row = health.seconds_per_row
@@ -49,10 +51,10 @@ class Rehearsal:
         """Returns the rows to send and the rows to park. The rest are left for a later batch."""
         losses, first = self._losses, rows[0]
         if losses.most_rows == 1 and self._has_control(self._others(first)):
-            if losses.by_row[first[:2]] >= _LOSSES_TO_PARK:
-                del losses.by_row[first[:2]]
+            if losses.by_row[first.address] >= _LOSSES_TO_PARK:
+                del losses.by_row[first.address]
                 return [], [(first, _parked("the connection is lost each time"))]
-            losses.by_row[first[:2]] += 1  # counted first: a loss raises
+            losses.by_row[first.address] += 1  # counted first: a loss raises
         outcome = self._sort(rows[: losses.most_rows])
         losses.by_row.clear()
         if losses.most_rows:
@@ -69,16 +71,16 @@ class Rehearsal:
         if error is None:
             return rows, []
         self._losses.by_row.clear()  # the connection has survived these rows
-        candidates = list(ready_rows(self._conn, self._outbox, rows[0][0]))
-        all_parked = all(self._attempts.get(row[0]) for row in rows)
+        candidates = list(self._reader.ready_rows(rows[0].order))
+        all_parked = all(self._attempts.get(row.order) for row in rows)
         needs_control = bool(candidates) or not all_parked or self._table_fails_with(error)
-        if needs_control and not self._has_control([*candidates, *(row[:2] for row in rows[:0:-1][:8])]):
+        if needs_control and not self._has_control([*candidates, *(row.address for row in rows[:0:-1][:8])]):
             self._health.failed()
             if isinstance(error, QueryCanceled):
                 self._health.wait_for_rows(2 * self._health.patience)  # every row may be this slow
             raise error
         passed, stops = self._search(rows)
-        again = chain([row[:2] for row in passed[-1:]], self._others(rows[0]))
+        again = chain([row.address for row in passed[-1:]], self._others(rows[0]))
         if needs_control and stops and not self._has_control(again):
             raise error
         # Parts that pass one by one may still fail together.
@@ -94,7 +96,7 @@ class Rehearsal:
         return isinstance(other, Exception) and _headline(other) == _headline(error)
 
     def _others(self, row: Row) -> Iterable[Address]:
-        return (other for other in ready_rows(self._conn, self._outbox, row[0]) if other != row[:2])
+        return (other for other in self._reader.ready_rows(row.order) if other != row.address)
 
     def _has_control(self, candidates: Iterable[Address]) -> bool:
         """Tries the last control, then the candidates, then a published row, in case only bad rows are left."""
@@ -113,7 +115,7 @@ class Rehearsal:
         deadline = time.monotonic() + self._health.longest_patience / 2
         start, size, hung = 0, 1, False
         while start < len(rows) and (not start or time.monotonic() < deadline):
-            part = [row for row in rows[start : start + size] if aggregate_of(row) not in stops]
+            part = [row for row in rows[start : start + size] if row.aggregate not in stops]
             error = self._failure(part, self._patience_for(part, hung)) if part else None
             if error is None:
                 passed += part
@@ -126,7 +128,7 @@ class Rehearsal:
                     # So short a wait may have met a stall of the whole server.
                     if self._control and not self._settles(self._control[0], _PART_SLACK):
                         break
-                stops[aggregate_of(part[0])] = part[0], _parked(describe(error))
+                stops[part[0].aggregate] = part[0], _parked(describe(error))
                 start, size = start + size, 1
         return passed, list(stops.values())
 
@@ -135,7 +137,7 @@ class Rehearsal:
 
         A parked row gets longer with each retry, in case it is only slow. Its lane waits meanwhile.
         """
-        attempts = self._attempts.get(part[0][0], 0)
+        attempts = self._attempts.get(part[0].order, 0)
         if len(part) > 1 or (hung and not attempts):
             return _PART_SLACK
         longer = self._health.shortest_patience * (1 + attempts)
@@ -154,17 +156,17 @@ class Rehearsal:
 
         None stands for any published row, which is first made pending.
         """
-        conn = self._conn
+        conn = self._reader.conn
         expected = self._seconds_per_row * (len(rows) if rows else 1)
         seconds = min(slack + 2 * expected, self._health.longest_patience)
         try:
             with conn.transaction(force_rollback=True):
-                conn.run(self._outbox.queries["limit_time"], milliseconds=str(int(seconds * 1000) + 1))
-                if not (rows := rows or self._outbox.unmark_any(conn)):
-                    self._outbox.settle(conn, [])  # a missing right shows even without a row
+                self._settlement.limit_time(seconds)
+                if not (rows := rows or self._settlement.unmark_any()):
+                    self._settlement.settle([])  # a missing right shows even without a row
                     return False
                 started = time.monotonic()
-                complete = self._outbox.settle(conn, rows)
+                complete = self._settlement.settle(rows)
                 self._seconds_per_row = (time.monotonic() - started) / len(rows)
         except (psycopg.Error, Unsettled) as error:
             if conn.closed:

@@ -1,15 +1,59 @@
-"""What a process has learned about marking or deleting its rows: whether that fails, and how long it takes."""
+"""Marks or deletes published rows, and keeps track of whether that fails and how long it takes."""
 
 import math
 import time
+from collections.abc import Sequence
 
 from relay.config import Settings
+from relay.errors import Unavailable
+from relay.outbox.batch import Address, Row
+from relay.outbox.store.rows import address_columns
+from relay.postgres.connection import Connection
+from relay.postgres.pipeline import Statement
+from relay.postgres.queries import Queries
 
 _DOUBT_LASTS = 10.0
 
 
+class Unsettled(Unavailable):
+    """A trigger or a policy left a row unpublished, without an error."""
+
+
+class Settlement:
+    """Marks or deletes rows, as `action` says, in the caller's transaction."""
+
+    def __init__(self, conn: Connection, queries: Queries, outbox: str, action: str) -> None:
+        self._conn, self._queries, self._outbox, self._action = conn, queries, outbox, action
+
+    def settle(self, rows: Sequence[Row | Address]) -> bool:
+        """Returns whether every row was settled. One that the application has changed since it was read stays pending.
+
+        Raises Unsettled if one that has not changed was left.
+        """
+        addresses = address_columns(rows)
+        [[(settled, kept)]] = self._conn.pipelined.run(Statement(self._queries[self._action], addresses))
+        if settled < len(rows) and (kept or self._conn.value(self._queries["untouched"], **addresses)):
+            raise Unsettled(
+                f"a row of {self._outbox} stayed unpublished. Does a trigger or policy keep it so?"
+            )
+        return bool(settled == len(rows))
+
+    def unmark_any(self) -> list[Address]:
+        """Makes one published row pending, if the table keeps any. The caller must roll this back."""
+        if self._action != "mark":
+            return []
+        return [Address(order, ctid.encode()) for order, ctid in self._conn.run(self._queries["unmark_any"])]
+
+    def limit_time(self, seconds: float) -> None:
+        """Bounds each statement up to the end of the caller's savepoint."""
+        self._conn.run(self._queries["limit_time"], milliseconds=str(int(seconds * 1000) + 1))
+
+
 class SettlementHealth:
-    """Shared by the publisher's threads. Each field is replaced whole, so it needs no lock."""
+    """What a process has learned from its settlements: whether to rehearse them, and how many rows fit in one.
+
+    The publisher's threads share it. Each field is replaced whole, so it needs no lock.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._timeout, self._batch_size = settings.database.timeout, settings.outbox.batch_size
@@ -33,4 +77,5 @@ class SettlementHealth:
             self.in_doubt = False
 
     def wait_for_rows(self, seconds: float) -> None:
+        """Sets how long the rehearsal of one row may take, within its bounds."""
         self.patience = min(max(seconds, self.shortest_patience), self.longest_patience)

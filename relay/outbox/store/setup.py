@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from psycopg import sql
 
 from relay.config import Settings
-from relay.outbox.store.mapping import LANES, Mapping
+from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.markers import now_as
-from relay.postgres.catalog import Column, Table, find_table, qualify, require_table
+from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import Step, applied_versions, index_steps, schema_of
 from relay.postgres.queries import Queries, commas, compose, fragment
@@ -21,21 +21,6 @@ _CREATED_COLUMNS = [
     Column("created_at", "timestamp with time zone", has_default=True),
     Column("published_at", "timestamp with time zone"),
 ]
-
-
-def map_outbox(conn: Connection, settings: Settings) -> Mapping:
-    fix = (
-        "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
-    )
-    table = require_table(conn, settings.outbox.table, "outbox.table", fix)
-    return Mapping(table, settings.outbox, conn.info.parameter_status("server_encoding") or "UTF8")
-
-
-def describes_own_table(settings: Settings) -> bool:
-    outbox = settings.outbox
-    return bool(
-        outbox.columns.model_fields_set or outbox.pending or outbox.published or outbox.header_columns
-    )
 
 
 def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:

@@ -1,0 +1,145 @@
+"""Finds each row's partition, sends the rows, and notes in the batch which were acknowledged and which stopped."""
+
+import time
+from collections.abc import Collection
+from operator import attrgetter
+from threading import Event
+
+from relay.config import Settings
+from relay.config.values import TOPIC_RULE, is_legal_topic
+from relay.errors import KafkaUnavailable
+from relay.outbox.batch import Batch, Stop
+from relay.outbox.delivery.encoder import Encoder
+from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.delivery.rounds import SizeLimits, send_in_rounds
+from relay.outbox.delivery.routes import Pin, Routes
+from relay.outbox.store import Store
+from relay.postgres.connection import Connection
+from relay.postgres.pipeline import Statement
+
+_MOST_RECENT_TOPICS = 32
+
+
+class UnknownTopics(Exception):
+    """Rolls a batch back, so that no lock is held while Kafka is asked about these topics."""
+
+    def __init__(self, topics: list[str]) -> None:
+        self.topics = topics
+
+
+class Delivery:
+    """One thread's way to Kafka, with a producer of its own. `prepare` comes first."""
+
+    def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
+        self._settings, self._routes = settings, routes
+        self._producer = RoundProducer(settings, stopping)
+        self._limits = SizeLimits()
+        self._recent_topics: set[str] = set()
+
+    def prepare(self, store: Store) -> None:
+        """Follows each new connection. Raises ConfigError if the table's columns do not fit the format."""
+        self._encoder = Encoder(self._settings.outbox, store.name, store.mapping.columns)
+
+    def ping(self) -> None:
+        self._routes.cluster.ping()
+
+    def pins_query(self) -> Statement:
+        """Reads the pins of recent batches' topics. The store sends it with its claim, which saves a round trip."""
+        return self._routes.ask_for_pins(self._recent_topics)
+
+    def fetch_metadata(self, conn: Connection, topics: Collection[str]) -> None:
+        """Describes and pins these topics, outside any transaction. Raises KafkaUnavailable if no broker answers."""
+        pins = self._routes.pins(conn, topics)
+        found = self._routes.refresh(topics)
+        created = [
+            name for name, info in found.items() if info.missing and self._producer.request_topic(name)
+        ]
+        found |= self._routes.refresh(created)
+        for name, info in found.items():
+            if not info.error and not self._producer.warm_up(name, info):
+                time.sleep(0.02)  # the brokers do not agree yet
+        if self._routes.pinned:
+            self._routes.pin(conn, found, pins)
+
+    def route(self, conn: Connection, batch: Batch, *, is_probe: bool, leave_unknown: bool) -> None:
+        """Finds each topic's partition count, and stops the rows of topics that cannot be used.
+
+        Raises UnknownTopics, unless told to leave their rows waiting. A probe also tries topics that are closed.
+        """
+        topics = set(map(attrgetter("topic"), batch.rows))
+        if not (leave_unknown or self._routes.confirm_quiet(topics)):
+            raise UnknownTopics([])  # one transaction must not wait for Kafka both here and in its rounds
+        names = {topic: topic.decode(errors="replace") for topic in topics}
+        pins = self._pins(conn, batch, set(filter(is_legal_topic, names.values())))
+        stopped, unknown = {}, []
+        for topic, name in names.items():
+            if stop := self._why_unusable(name, pins.get(name), is_probe):
+                stopped[topic] = stop
+            elif count := self._partition_count(name, pins.get(name)):
+                batch.partition_counts[topic] = count
+            else:
+                unknown.append(name)
+                why = f"Kafka does not report the partitions that {name} is pinned to. See `relay topic show`"
+                stopped[topic] = Stop("waiting", why)
+        if unknown and not leave_unknown:
+            raise UnknownTopics(unknown)
+        if stopped:
+            batch.stop([(row, stopped[row.topic]) for row in batch.rows if row.topic in stopped])
+
+    def send(self, batch: Batch, probe_timeout: float | None) -> None:
+        """Blocks for up to one and a half timeouts. A probe also tries partitions that are closed."""
+        queues, refused = self._encoder.queue_up(batch.sendable, batch.partition_counts)
+        batch.stops += refused
+        for topic, partition in list(queues):
+            leaderless = partition in self._routes.topics[topic].leaderless
+            closed = None if probe_timeout else self._routes.why_closed(topic, partition)
+            if reason := f"partition {partition} of {topic} has no leader" if leaderless else closed:
+                stop = Stop("waiting", reason, partition)
+                batch.stops += [(record.row, stop) for record in queues.pop((topic, partition))]
+        timeout = probe_timeout or self._settings.outbox.produce_timeout
+        send_in_rounds(queues, self._producer.send, self._limits, timeout, batch)
+        batch.acknowledged_at = time.time()
+        if batch.all_acknowledged:
+            batch.acknowledged = batch.rows  # in outbox order, so that a mark visits each page once
+            self._routes.saw(batch.partition_counts)
+
+    def committed(self, batch: Batch) -> None:
+        """Closes the destinations that failed. Raises KafkaUnavailable if the producer itself did."""
+        if batch.unavailable or batch.producer_fault:
+            self._routes.close(batch.unavailable)
+            self._producer.close()
+        if batch.producer_fault:
+            raise KafkaUnavailable(batch.producer_fault)
+
+    def close(self) -> None:
+        self._producer.close()
+
+    def _pins(self, conn: Connection, batch: Batch, needed: set[str]) -> dict[str, Pin]:
+        """Read under the lanes' locks: a repartition passes through those after it commits its pause."""
+        pins = self._routes.read_pins(batch.pins)
+        if self._routes.pinned and not pins.keys() >= needed:
+            pins = self._routes.pins(conn, needed)
+            has_room = len(self._recent_topics) < _MOST_RECENT_TOPICS
+            self._recent_topics = needed | self._recent_topics if has_room else needed
+        return pins
+
+    def _why_unusable(self, topic: str, pin: Pin | None, is_probe: bool) -> Stop | None:
+        if not is_legal_topic(topic):
+            return Stop("parked", f"{topic[:300]!a} is not a legal topic: {TOPIC_RULE}")
+        info = self._routes.topics.get(topic)
+        if why := (info and info.error) or (None if is_probe else self._routes.why_closed(topic)):
+            return Stop("waiting", why)
+        if pin and pin.paused:
+            return Stop("waiting", f"topic {topic} is paused for a repartition")
+        return None
+
+    def _partition_count(self, topic: str, pin: Pin | None) -> int | None:
+        """How many partitions keys are spread over, or None until the topic's metadata is fetched."""
+        info = self._routes.topics.get(topic)
+        if not (info and self._producer.is_warm(topic, info)):
+            return None
+        if not self._routes.pinned:
+            return info.partitions
+        return (
+            pin.partitions if pin and pin.topic_id == info.id and pin.partitions <= info.partitions else None
+        )

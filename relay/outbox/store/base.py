@@ -1,0 +1,273 @@
+"""The store's interface, and the part of it that does not depend on how published rows are told from the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from relay.config import Settings
+from relay.errors import ConfigError
+from relay.errors.text import describe
+from relay.outbox.batch import Address, Batch, Row
+from relay.outbox.store.holds import HoldCount, Holds
+from relay.outbox.store.mapping import Mapping
+from relay.outbox.store.rows import RowReader, fetch
+from relay.outbox.store.settlement import SettlementHealth
+from relay.outbox.store.unreadable import read_heads
+from relay.postgres.connection import Connection, opening
+from relay.postgres.migrations import schema_of
+from relay.postgres.pipeline import Statement
+from relay.postgres.queries import Queries, commas, compose, fragment
+from relay.postgres.rights import Right
+
+# A row up to this size is read at once. A batch of them is bounded in bytes by its count alone.
+LIGHT_BYTES = 2048
+
+_BACKLOG_SAMPLE = 500
+_HELD_SAMPLE = 20_000
+
+Fragments = dict[str, sql.Composable]
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """An outbox's unpublished rows in figures. A large count is an estimate."""
+
+    events: int
+    oldest_age: float
+    parked: int
+    held: int
+    parked_age: float
+
+
+class Store(ABC):
+    """One outbox on one connection.
+
+    `queries`, `fragments` and `begin` are for the modules of this package. A subclass has a file of queries with
+    the names that are used here, and the fragments that the shared files use.
+    """
+
+    query_file: str
+
+    def __init__(self, conn: Connection, settings: Settings, mapping: Mapping) -> None:
+        self.conn, self.settings, self.mapping, self.name = conn, settings, mapping, mapping.name
+        self.sequence = mapping.find_sequence(conn)
+        # The server must outwait a batch's rounds, which take at most one and a half produce timeouts.
+        idle = 2 * settings.outbox.produce_timeout + 5
+        begin = opening(settings.database.timeout, idle=idle, lock=1, index_plans=True)
+        self.begin = begin + b";" + Queries("outbox/rows")["relaxed_commit"]
+        self._opening = [Statement(query) for query in self.begin.split(b";")]
+
+    # Opening.
+
+    def check(self, previous: "Store | None") -> None:
+        """Raises ConfigError unless `relay migrate` has set the outbox up for these settings."""
+        try:
+            self.conn.run(self.rows.queries["check_mapping"])
+            self._check_setup(previous)
+        except (psycopg.ProgrammingError, psycopg.DataError) as error:
+            raise self._unusable(error) from None
+
+    def check_writable(self) -> None:
+        """Raises ConfigError if a batch could not be settled: its events would be sent again on every try."""
+        try:
+            with self.conn.atomic(self.begin):
+                self._settle_nothing()
+                self.lock_lane(-1)
+                self.holds.open([], {})
+        except (psycopg.ProgrammingError, psycopg.DataError) as error:
+            raise self._unusable(error) from None
+
+    def start_publishing(self, health: SettlementHealth) -> None:
+        """Comes before the first claim."""
+        self.health = health
+        self.check_writable()
+
+    # The step.
+
+    @abstractmethod
+    def claim(self, most_rows: int, pins_query: Statement) -> Batch | None:
+        """Begins the transaction, takes the right to publish some rows, and reads them. May raise Unreadable."""
+
+    def claim_heads(self, lane: int, holds: list[bytes]) -> Batch:
+        """Like `claim`, for the oldest row of each of these holds that is still due. May raise LockNotAvailable."""
+        self.conn.run(self.begin)
+        self.lock_lane(lane)
+        heads, empty = self.holds.heads(holds)
+        attempts = {address.order: head.attempts for address, head in heads.items()}
+        rows, unreadable = read_heads(self.rows, sorted(heads), attempts)
+        of_rows = {address: head.hold for address, head in heads.items()}
+        return Batch(rows, unreadable=unreadable, attempts=attempts, holds=of_rows, empty_holds=empty)
+
+    @abstractmethod
+    def screen(self, batch: Batch) -> None:
+        """Stops the rows that could be sent, but not settled afterwards."""
+
+    def settle(self, batch: Batch) -> None:
+        """Records the acknowledged rows as published, opens holds for the stopped ones, and ends finished holds."""
+        self._record(batch)
+        if batch.holds or batch.empty_holds:
+            self.holds.release(batch.empty_holds + [batch.holds[row.address] for row in batch.acknowledged])
+
+    @abstractmethod
+    def committed(self, batch: Batch) -> None:
+        """Follows the batch's commit."""
+
+    @abstractmethod
+    def tidy(self) -> bool:
+        """Does what keeps polls cheap, away from the workers. Returns whether there was anything to do."""
+
+    def lock_lane(self, lane: int) -> None:
+        """Waits until no publisher is sending this lane's rows, and keeps them out until the commit."""
+        self.conn.run(self.rows.queries["lock_lane"], lane=lane)
+
+    # Questions. None reads more than a bounded number of rows, whatever the history or the backlog.
+
+    def backlog(self) -> Backlog:
+        with self.conn.atomic(self.begin):
+            [(events, oldest_age)] = self.conn.run(self.queries["backlog"])
+            parked, parked_age, lanes = self.holds.parked()
+            held = parked and self.conn.value(
+                self.queries["held"], lanes=lanes, limit=_HELD_SAMPLE // len(lanes)
+            )
+        return Backlog(events, oldest_age, parked, held, parked_age)
+
+    def oldest_ready_age(self) -> float | None:
+        """The age of the oldest row that no hold keeps back, if there is one."""
+        with self.conn.atomic(self.begin):
+            [(any_ready, age)] = self.conn.run(self.queries["oldest_ready"])
+        return age if any_ready else None
+
+    def now(self) -> datetime:
+        now: datetime = self.conn.value(self.rows.queries["now"])
+        return now
+
+    def holds_once_drained(self, began: datetime) -> list[HoldCount] | None:
+        """None while a row is ready, or a retry that was due at `began` is still to be made."""
+        with self.conn.atomic(self.begin):
+            if self.holds.any_due_at(began) or self.conn.value(self.queries["has_ready_rows"]):
+                return None
+            # The holds are read on both sides, or a row that moves between the two states could be missed.
+            holds = self.holds.counts()
+            if self.conn.value(self.queries["has_unheld_rows"]) or self.holds.any_due_at(began):
+                return None
+            return holds if holds == self.holds.counts() else None
+
+    @abstractmethod
+    def rights(self) -> Iterator[Right]:
+        """The least rights of a publisher with these settings."""
+
+    @property
+    def keeps_published_rows(self) -> bool:
+        return True
+
+    @property
+    def stores_publication_time(self) -> bool:
+        return False
+
+    @property
+    def has_floor(self) -> bool:
+        return False
+
+    @property
+    @abstractmethod
+    def index_name(self) -> str | None:
+        """The index that `relay migrate` builds on the outbox, if it builds one."""
+
+    # For this package.
+
+    @cached_property
+    def fragments(self) -> Fragments:
+        """The pieces of SQL that this outbox's queries are made of. The table is always `o`."""
+        mapping, ids = self.mapping, self.mapping.columns["event_id"]
+        named = [
+            compose("{value} AS {name}", value=v, name=sql.Identifier(n)) for n, v in mapping.fields.items()
+        ]
+        ids_are_typed = ids.type == "uuid" or ids.is_integer
+        shared: Fragments = {
+            "schema": schema_of(self.settings.database),
+            "table": mapping.table.identifier,
+            "outbox": sql.Literal(self.name),
+            "hold": mapping.hold,
+            "topic": mapping.topic,
+            "aggregate_id": mapping.aggregate_id,
+            "event_id": mapping.text("event_id"),
+            "event_id_column": sql.Identifier("o", ids.name) if ids_are_typed else mapping.text("event_id"),
+            "event_id_type": ids.type_sql if ids_are_typed else sql.SQL("text"),
+            "event_type": mapping.text("event_type"),
+            "created_at": mapping.created_at,
+            "payload": mapping.fields["payload"],
+            "weight": mapping.weight,
+            "fields": commas(named),
+            "field_names": commas([sql.Identifier(name) for name in mapping.fields]),
+            "light_fields": commas(
+                [fragment("outbox/mapping", "when_light", value=v) for v in mapping.fields.values()]
+            ),
+            "zone": sql.Literal(self.settings.outbox.time_zone),
+            "sequence": sql.Literal(self.sequence.oid if self.sequence else 0),
+            "light_bytes": sql.Literal(LIGHT_BYTES),
+            "sample": sql.Literal(_BACKLOG_SAMPLE),
+        }
+        return self._own_fragments(shared)
+
+    @cached_property
+    def queries(self) -> Queries:
+        return Queries(self.query_file, **self.fragments)
+
+    @cached_property
+    def rows(self) -> RowReader:
+        queries = Queries("outbox/rows", **self.fragments)
+        return RowReader(self.conn, queries, self.queries["newest"], self.settings.outbox.batch_bytes)
+
+    @cached_property
+    def holds(self) -> Holds:
+        return Holds(self.conn, Queries("outbox/holds", **self.fragments), self.begin, self.settings.retry)
+
+    def begin_and_fetch(self, *statements: Statement) -> list[list[Any]]:
+        """Begins the transaction and runs these, in one round trip."""
+        return fetch(self.conn, *self._opening, *statements)[len(self._opening) :]
+
+    def commit_alone(self, statement: Statement) -> None:
+        """A transaction in one round trip, so that a frozen process holds none of its locks."""
+        self.conn.pipelined.run(*self._opening, statement, Statement(b"COMMIT"))
+
+    def _read_alone(self, oldest: Collection[tuple[int, str]], pins: list[Any]) -> Batch:
+        """A batch of one row, which is read apart from the claim so that a failure can be blamed on it."""
+        heads = [Address(order, ctid.encode()) for order, ctid in oldest]
+        rows, unreadable = read_heads(self.rows, heads, {})
+        return Batch(rows, pins=pins, unreadable=unreadable)
+
+    def _complete(self, rows: list[Row]) -> list[Row]:
+        """The rows of a claim in order and whole, with nothing left out before the last."""
+        rows.sort(key=attrgetter("order"))
+        return self.rows.fill_in_heavy(rows)
+
+    def _not_set_up(self) -> ConfigError:
+        return ConfigError(
+            f"{self.mapping.table} is not set up for these settings. Run `relay migrate` with them."
+        )
+
+    def _unusable(self, error: psycopg.Error) -> ConfigError:
+        return ConfigError(
+            f"{self.name} cannot be published: {describe(error)}. `relay doctor` prints the fix."
+        )
+
+    @abstractmethod
+    def _own_fragments(self, shared: Fragments) -> Fragments: ...
+
+    @abstractmethod
+    def _check_setup(self, previous: "Store | None") -> None: ...
+
+    @abstractmethod
+    def _settle_nothing(self) -> None:
+        """Runs the settlement's statements on no rows, which shows a missing right."""
+
+    @abstractmethod
+    def _record(self, batch: Batch) -> None:
+        """Records the acknowledged rows as published, and opens the batch's holds."""

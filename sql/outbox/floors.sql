@@ -1,0 +1,57 @@
+-- Floors: in each lane, an id at or below which every row is published or held.
+
+-- name: bottom
+'-9223372036854775808'::bigint;
+
+-- name: basis
+-- Changes with a restart or failover, with a restore or any change to the sequence, and with the settings.
+concat_ws('/', date_part('epoch', pg_postmaster_start_time()), pg_relation_filenode({sequence}::oid),
+          {fingerprint});
+
+-- name: stored_floors
+(SELECT floors FROM {schema}.outboxes
+ WHERE outbox = {outbox} AND floor_basis = {basis} AND pg_sequence_last_value({sequence}::oid) >= ALL (floors));
+
+-- name: no_floors
+(NULL::bigint[]);
+
+-- name: sequence_state
+SELECT pg_sequence_last_value(seqrelid), {basis}
+FROM pg_sequence WHERE seqrelid = {sequence}::oid AND seqcache = 1 AND seqincrement = 1;
+
+-- name: sequence_holders
+-- nextval locks its sequence until the transaction ends. A prepared transaction has no pid.
+SELECT virtualtransaction, pid IS NULL FROM pg_locks
+WHERE locktype = 'relation' AND relation = {sequence}::oid AND pid IS DISTINCT FROM pg_backend_pid()
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- name: possible_floors
+-- A stored floor above our horizon was safe for whoever stored it. A sweep starts from the bottom, and so
+-- lowers a floor that has a ready row under it.
+SELECT generation, {basis}, floors IS NOT NULL, {floors},
+       ARRAY(SELECT least(l.ceiling, (
+                 SELECT {order} - 1 FROM {table} o
+                 WHERE {unheld} AND {order} <= l.ceiling AND {order} > CASE WHEN %(sweep)s THEN {bottom} ELSE l.floor END
+                 ORDER BY {order} LIMIT 1))
+             FROM (SELECT lane, floor, greatest(floor, %(horizon)s::bigint) AS ceiling
+                   FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor) l
+             ORDER BY l.lane)
+FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: store_floors
+UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::bigint[], floor_basis = %(basis)s
+WHERE outbox = {outbox} AND generation = %(generation)s;
+
+-- name: floor_generation
+SELECT generation FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: raise_over_batch
+-- Lowers none, and so leaves the generation alone. It waits for nobody: the next batch makes up for a miss.
+UPDATE {schema}.outboxes
+SET floors = ARRAY(SELECT greatest(old, new)
+                   FROM unnest(floors, %(floors)s::bigint[]) WITH ORDINALITY AS lane(old, new, place) ORDER BY place)
+WHERE outbox = (
+    SELECT outbox FROM {schema}.outboxes
+    WHERE outbox = {outbox} AND generation = %(generation)s AND floor_basis = %(basis)s AND {floors} IS NOT NULL
+      AND EXISTS (SELECT FROM unnest(floors, %(floors)s::bigint[]) AS lane(old, new) WHERE new >= old + %(least)s)
+    FOR NO KEY UPDATE SKIP LOCKED);
