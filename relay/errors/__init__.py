@@ -6,9 +6,23 @@ EXIT_CONFIG = 78
 
 
 class RelayError(Exception):
-    """Ends the command. The message names the cause and the fix."""
+    """Ends the command. Its text is made of its fields, which `relay doctor` reads one by one.
+
+    `setting` is the key that is wrong, `fix` says what to do about it, and `sql` is statements to run for that.
+    """
 
     exit_code = EXIT_FAILURE
+
+    def __init__(
+        self, cause: str, *, setting: str | None = None, fix: str | None = None, sql: str | None = None
+    ) -> None:
+        self.cause, self.setting, self.fix, self.sql = cause, setting, fix, sql
+        super().__init__(" ".join(filter(None, [self.problem, fix])) + (f"\n\n{sql}\n" if sql else ""))
+
+    @property
+    def problem(self) -> str:
+        """The setting and the cause, without the advice."""
+        return f"{self.setting}: {self.cause}" if self.setting else self.cause
 
 
 class ConfigError(RelayError):

@@ -249,13 +249,12 @@ class Store(ABC):
         return self.rows.fill_in_heavy(rows)
 
     def _not_set_up(self) -> ConfigError:
-        return ConfigError(
-            f"{self.mapping.table} is not set up for these settings. Run `relay migrate` with them."
-        )
+        cause = f"{self.mapping.table} is not set up for these settings."
+        return ConfigError(cause, fix="Run `relay migrate` with them.")
 
     def _unusable(self, error: psycopg.Error) -> ConfigError:
         return ConfigError(
-            f"{self.name} cannot be published: {describe(error)}. `relay doctor` prints the fix."
+            f"{self.name} cannot be published: {describe(error)}.", fix="`relay doctor` prints the fix."
         )
 
     @abstractmethod

@@ -100,8 +100,9 @@ class History:
         mapping, parts = self._store.mapping, self._store.fragments
         if "created_at" not in mapping.columns and not self._store.stores_publication_time:
             raise ConfigError(
-                f"outbox.retention: {mapping.table} has no time to count from. Set outbox.columns.created_at, or "
-                "remove the retention."
+                f"{mapping.table} has no time to count from.",
+                setting="outbox.retention",
+                fix="Set outbox.columns.created_at, or remove the retention.",
             )
         return parts["published"], compose("coalesce({published_at}, {created_at})", **parts)
 

@@ -167,8 +167,9 @@ class LaneStore(Store):
         if unordered:
             column = mapping.columns["id"].name
             raise ConfigError(
-                f"Unpublished rows have no {column}. If they were sent before, run `relay baseline`. "
-                f"Otherwise number them:\n\n{mapping.numbering(column)}\n"
+                f"Unpublished rows have no {column}.",
+                fix="If they were sent before, run `relay baseline`. Otherwise number them:",
+                sql=mapping.numbering(column),
             )
 
     def _settle_nothing(self) -> None:
