@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from bench import backlog, footprint, latency, sinks
-from bench.contenders import CONTENDERS
+from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
 
@@ -29,7 +29,12 @@ CHARTED = (backlog.RATE, latency.P50, backlog.MEMORY)
 @click.argument("parts", nargs=-1, type=click.Choice([*COMPARISONS, *OWN_TARGETS, "restarts"]))
 @click.option("--events", default=1_000_000, show_default=True, help="The size of a backlog.")
 @click.option("--runs", default=3, show_default=True, help="Each figure is the median of this many.")
-@click.option("--only", multiple=True, type=click.Choice(list(CONTENDERS)), help="Compare only these.")
+@click.option(
+    "--only",
+    multiple=True,
+    type=click.Choice(list(CONTENDERS)),
+    help="Compare only these. The released commit runs only if it is named.",
+)
 @click.option("--output", default="build/bench", show_default=True, type=click.Path(path_type=Path))
 def main(parts, events, runs, only, output):
     """Measure PARTS, or all but the rolling restarts. Leave the machine alone meanwhile."""
@@ -49,7 +54,7 @@ def main(parts, events, runs, only, output):
         say(f"{os.cpu_count()} cores, Python {platform.python_version()}, {lab.postgres.bin}")
         for part in parts or [*COMPARISONS, *OWN_TARGETS]:
             if part in COMPARISONS:
-                COMPARISONS[part](lab, report, list(only or CONTENDERS))
+                COMPARISONS[part](lab, report, list(only or BY_DEFAULT))
             else:
                 OWN_TARGETS[part](lab, report)
             (output / "results.md").write_text(report.markdown() + "\n", encoding="utf-8")

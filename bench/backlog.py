@@ -8,7 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from bench import contenders
-from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, READ_THE_LOG, TUNED_DEBEZIUM
+from bench.contenders import (
+    ALLOWED_SLOWDOWN,
+    CONTENDERS,
+    DELETE,
+    MARK,
+    POLLER,
+    READ_THE_LOG,
+    RELEASED,
+    TUNED_DEBEZIUM,
+)
 from bench.lab import idle_seconds, load, peak_megabytes, processor_seconds, second_half
 from bench.report import medians
 
@@ -63,7 +72,7 @@ def compare(lab, report, names):
         load(source, lab.events)
         lab.settle(source)
         source.make_template()
-        for name in names * lab.runs:
+        for name in contenders.in_turns(names, lab.runs):
             with contextlib.nullcontext(source) if name in logged else lab.database(source) as database:
                 if name == POLLER:
                     contenders.use_plain_index(database)
@@ -76,6 +85,10 @@ def compare(lab, report, names):
         if name in found and TUNED_DEBEZIUM in found:
             what = f"Backlog ({name}) against tuned Debezium"
             report.ratio(what, found[name][RATE], found[TUNED_DEBEZIUM][RATE], "events/s", at_least=target)
+    for name, released in RELEASED.items():
+        if name in found and released in found:
+            what, rates = f"Backlog ({name}) against the release", (found[name][RATE], found[released][RATE])
+            report.ratio(what, *rates, "events/s", at_least=1 - ALLOWED_SLOWDOWN)
     if MARK in found:
         report.limit("Publisher's memory", found[MARK][MEMORY], 120, "MB")
 

@@ -27,8 +27,9 @@ SAME_HEADERS = RELAY_TABLE | {"extended.headers.enabled": False}
 
 
 @contextlib.contextmanager
-def relay(lab, database, topic, **outbox):
-    process = lab.relay.start("publish", database=database, settings={"outbox": {"topic": topic, **outbox}})
+def relay(lab, database, topic, *, released=False, **outbox):
+    version = lab.released if released else lab.relay
+    process = version.start("publish", database=database, settings={"outbox": {"topic": topic, **outbox}})
     process.wait_for_log("publishing")
     yield process
     assert process.stop() == 0, process.describe()
@@ -72,14 +73,26 @@ def debezium(lab, database, topic, *, tuned, slot=None):
     database.execute("SELECT pg_drop_replication_slot(%s)", [name], superuser=True)
 
 
+def in_turns(names, runs):
+    """The order of the runs. Every second pass goes backwards, so that a drift in speed favours nobody."""
+    return [name for run in range(runs) for name in (reversed(names) if run % 2 else names)]
+
+
 MARK, DELETE, TUNED_DEBEZIUM = "relay, mark", "relay, delete", "Debezium, tuned"
 DEFAULT_DEBEZIUM, POLLER = "Debezium, defaults", "row poller"
+RELEASED_MARK, RELEASED_DELETE = "released, mark", "released, delete"
 
 CONTENDERS = {
     MARK: relay,
+    RELEASED_MARK: partial(relay, released=True),
     DELETE: partial(relay, after_publish="delete"),
+    RELEASED_DELETE: partial(relay, released=True, after_publish="delete"),
     TUNED_DEBEZIUM: partial(debezium, tuned=True),
     DEFAULT_DEBEZIUM: partial(debezium, tuned=False),
     POLLER: row_poller,
 }
 READ_THE_LOG = (TUNED_DEBEZIUM, DEFAULT_DEBEZIUM)
+# Each of today's contenders, and the same from the released commit. Today's may be this much slower.
+RELEASED = {MARK: RELEASED_MARK, DELETE: RELEASED_DELETE}
+ALLOWED_SLOWDOWN = 0.05
+BY_DEFAULT = [name for name in CONTENDERS if name not in RELEASED.values()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from relay.sandbox import Kafka, Postgres
 from tests.support.databases import Database
+from tests.support.released import ReleasedRelay
 from tests.support.runner import PYTHON_M_RELAY, Relay
 from tests.support.topics import Topics
 
@@ -57,6 +59,11 @@ class Lab(contextlib.ExitStack):
         self.relay.run("migrate", database=self._empty)
         self._empty.make_template()
         return self
+
+    @cached_property
+    def released(self):
+        """The released commit's `relay`. It runs on the same databases as today's, so on today's schema."""
+        return self.enter_context(contextlib.closing(ReleasedRelay(self.brokers)))
 
     @contextlib.contextmanager
     def database(self, template=None):

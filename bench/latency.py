@@ -10,7 +10,17 @@ from functools import cache
 from confluent_kafka import TopicPartition
 
 from bench import contenders
-from bench.contenders import CONTENDERS, DELETE, MARK, POLLER, READ_THE_LOG, TUNED_DEBEZIUM
+from bench.contenders import (
+    ALLOWED_SLOWDOWN,
+    CONTENDERS,
+    DELETE,
+    MARK,
+    POLLER,
+    READ_THE_LOG,
+    RELEASED_DELETE,
+    RELEASED_MARK,
+    TUNED_DEBEZIUM,
+)
 from bench.lab import AGGREGATES, PATIENCE, PAYLOAD, SERIES, load
 from bench.report import medians
 from tests.support.waiting import wait_until
@@ -71,8 +81,8 @@ def _warm_the_broker(lab):
 
 def compare(lab, report, names):
     _warm_the_broker(lab)
-    names, runs = [name for name in names if name != DELETE], defaultdict(list)
-    for name in names * lab.runs:
+    names, runs = [name for name in names if name not in (DELETE, RELEASED_DELETE)], defaultdict(list)
+    for name in contenders.in_turns(names, lab.runs):
         with lab.database() as database, lab.topic() as topic:
             if name == POLLER:
                 contenders.use_plain_index(database)
@@ -88,6 +98,11 @@ def compare(lab, report, names):
         for heading, target in ((P50, 0.6), (P99, 0.8)):
             what = f"{heading.removesuffix(', ms')} against tuned Debezium"
             report.ratio(what, found[MARK][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
+    if MARK in found and RELEASED_MARK in found:
+        for heading in (P50, P99):
+            what = f"{heading.removesuffix(', ms')} against the release"
+            times = found[MARK][heading], found[RELEASED_MARK][heading]
+            report.ratio(what, *times, "ms", at_most=1 + ALLOWED_SLOWDOWN)
 
 
 def _before_and_after(lab, report, what, burden, config=None):
