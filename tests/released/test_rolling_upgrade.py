@@ -77,6 +77,6 @@ def test_an_upgrade_under_load(released, relay, old_database, topics, topic, aft
     check(committed, effects(database)).assert_clean()
     daemons = [*released.processes, *relay.processes]
     errors = [line for daemon in daemons for line in daemon.logs(level="error")]
-    # A migration's ALTER TABLE can keep a daemon waiting past its lock timeout, which it logs and waits out.
+    # On a busy machine a migration's ALTER TABLE can outlast a daemon's lock timeout, which it logs and waits out.
     assert [line for line in errors if "55P03" not in line.get("error", "")] == []
     assert [line for daemon in relay.processes for line in daemon.logs(level="warning")] == []
