@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from relay.config.formats import FORMATS, KeyFormat, OutboxFormat, SinkFormat
 from relay.config.values import (
     Addresses,
     Duration,
@@ -107,8 +108,8 @@ class OutboxSettings(Section):
     key_path: str | None = None
     header_columns: dict[str, str] = {}
     time_zone: str = "UTC"
-    format: Literal["plain", "cloudevents", "connect", "connect-schema"] = "plain"
-    key_format: Literal["plain", "connect", "connect-schema"] = "plain"
+    format: OutboxFormat = "plain"
+    key_format: KeyFormat = "plain"
     source: str | None = None
     after_publish: Literal["mark", "delete"] = "mark"
     partitions: Literal["pinned", "follow"] = "pinned"
@@ -142,7 +143,7 @@ class UpsertSettings(Section):
 class SinkSettings(Section):
     topics: Topics = []
     group: str | None = None
-    format: Literal["json", "bytes", "connect"] = "json"
+    format: SinkFormat = "json"
     start: Literal["earliest", "latest", "error"] = "earliest"
     group_offsets: Literal["honour", "ignore"] = "honour"
     on_id_collision: Literal["drop", "park"] = "drop"
@@ -171,8 +172,8 @@ class SinkSettings(Section):
         given = [name for name in ("python", "python_batch", "sql", "upsert", "sagas") if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
-        if self.sagas and self.format == "bytes":
-            raise ValueError('saga replies are JSON, so this sink cannot have format = "bytes"')
+        if self.sagas and not FORMATS[self.format].is_json:
+            raise ValueError(f'saga replies are JSON, so this sink cannot have format = "{self.format}"')
         return self
 
 

@@ -3,12 +3,15 @@
 import base64
 import json
 import re
-from collections.abc import Callable
 
+from relay.config import OutboxSettings
 from relay.errors import BadEvent, ConfigError
+from relay.event import Event
+from relay.formats import cloudevents
+from relay.formats.base import Converter, Format
+from relay.formats.jsontext import members, scalar
+from relay.formats.text import as_text
 from relay.postgres.catalog import Column
-
-Converter = Callable[[bytes | None], bytes | None]
 
 # PostgreSQL's type: Connect's type, and Debezium's name for it.
 _SCHEMAS = {
@@ -26,21 +29,66 @@ _ESCAPED = re.compile("[\0-\x1f\U00010000-\U0010ffff]")
 _SHORT_ESCAPES = {"\b": "\\b", "\t": "\\t", "\n": "\\n", "\f": "\\f", "\r": "\\r"}
 
 
-def converter(setting: str, form: str, column: Column | None) -> Converter | None:
-    """None unless `form` is one of Connect's. Without a column, the value is text that may be null."""
-    if not form.startswith("connect"):
-        return None
+class Connect(Format):
+    """The JSON converter with schemas off. It decodes records with a schema too."""
+
+    key_writer = "Kafka Connect's JSON converter"
+    _with_schema = False
+
+    def prepare(self, settings: OutboxSettings, outbox: str, payload: Column | None) -> None:
+        self._convert = _converter("outbox.format", self.name, payload, with_schema=self._with_schema)
+
+    def encode(self, payload: bytes | None) -> bytes | None:
+        return self._convert(payload)
+
+    def decode(self, event: Event, key: bytes | None) -> None:
+        event.aggregate_id = as_text(_unwrap_key(key))
+        event.raw = _unwrap(event.raw)
+        cloudevents.decode_binary(event, as_bytes=False)
+
+    def key_encoder(self, column: Column | None) -> Converter:
+        return _converter("outbox.key_format", self.name, column, with_schema=self._with_schema)
+
+    def decode_key(self, key: bytes) -> bytes | None:
+        if not key.startswith((b'"', b'{"schema"')):
+            raise ValueError("the JSON converter did not write this key")
+        return _unwrap(key)
+
+    def recognises_key(self, key: bytes) -> bool:
+        return key[:1] == key[-1:] == b'"'
+
+
+class ConnectWithSchema(Connect):
+    """The JSON converter with schemas on: each value is wrapped in {"schema": ..., "payload": ...}."""
+
+    _with_schema = True
+
+    def key_encoder(self, column: Column | None) -> Converter:
+        if column and column.has_default:
+            raise ConfigError(
+                f'outbox.key_format = "{self.name}" cannot match Debezium on column {column.name!r}: its default '
+                "is a part of each key there, so aggregates would change partition.",
+                fix="Drop the default first, which moves them once, while no consumer lags.",
+            )
+        return super().key_encoder(column)
+
+    def recognises_key(self, key: bytes) -> bool:
+        return key.startswith(b'{"schema":')
+
+
+def _converter(setting: str, form: str, column: Column | None, *, with_schema: bool) -> Converter:
+    """A function that writes the column's values. Without a column, a value is text that may be null."""
     column = column or Column("", "text")
     if column.type not in _SCHEMAS:
         raise ConfigError(
-            f'{setting} = "{form}" cannot write column {column.name!r}, which is of type {column.type}. '
-            f"It writes: {', '.join(_SCHEMAS)}."
+            f'{setting} = "{form}" cannot write column {column.name!r}, which is of type {column.type}.',
+            fix=f"It writes: {', '.join(_SCHEMAS)}.",
         )
     kind, name = _SCHEMAS[column.type]
     write = {"string": _string, "bytes": _base64}.get(kind, bytes)
     schema = {"type": kind, "optional": column.nullable, **({"name": name, "version": 1} if name else {})}
     envelope = b'{"schema":%s,"payload":%%s}' % json.dumps(schema, separators=(",", ":")).encode()
-    template = envelope if form == "connect-schema" else b"%s"
+    template = envelope if with_schema else b"%s"
     return lambda value: template % (b"null" if value is None else write(value))
 
 
@@ -61,3 +109,29 @@ def _escape(match: re.Match[str]) -> str:
 
 def _base64(value: bytes) -> bytes:
     return b'"%s"' % base64.b64encode(value)
+
+
+def _unwrap(raw: bytes | None) -> bytes | None:
+    """What Kafka Connect's JSON converter was given. Debezium gives it a JSON payload as a string."""
+    if raw is None:
+        return None
+    text = raw.decode().strip()
+    if not text.startswith('"'):
+        envelope = members(text)
+        if envelope.keys() == {"schema", "payload"} and _is_schema(envelope["schema"]):
+            text = envelope["payload"]
+    content = scalar(text)
+    return None if content is None else content.encode()
+
+
+def _is_schema(text: str) -> bool:
+    """Without schemas, an expanded payload may have members of the envelope's names."""
+    return text == "null" or {"type", "optional"} <= members(text).keys()
+
+
+def _unwrap_key(key: bytes | None) -> bytes | None:
+    """Keys often have the string converter when values have the JSON one."""
+    try:
+        return _unwrap(key) if key and key.startswith((b'"', b"{")) else key
+    except (ValueError, RecursionError):
+        return key

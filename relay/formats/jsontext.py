@@ -3,9 +3,12 @@
 import json
 import re
 
+from relay.errors import BadEvent
+
 # Checks the grammar without building numbers, of which Python refuses some that PostgreSQL takes.
 SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
 _PUNCTUATION = re.compile(r"[\s:,]*")
+_NUL_ESCAPE = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 
 
 def members(text: str) -> dict[str, str]:
@@ -29,3 +32,26 @@ def _skip(text: str, position: int) -> int:
 def scalar(text: str) -> str | None:
     """A JSON string's content, or the text of any other JSON value but null."""
     return None if text == "null" else json.loads(text) if text.startswith('"') else text
+
+
+def check_jsonb(raw: bytes) -> None:
+    """Raises BadEvent only for what PostgreSQL is sure to refuse."""
+    try:
+        SCANNER.decode(raw.decode())
+    except ValueError as error:
+        raise not_json(error) from None
+    except RecursionError:
+        return
+    if _NUL_ESCAPE.search(raw):
+        raise BadEvent('the value holds \\u0000, which jsonb cannot store. format = "bytes" can')
+
+
+def not_json(error: BaseException) -> BadEvent:
+    return BadEvent(f'the value is not JSON ({error}). For other content, set format = "bytes"')
+
+
+def field(raw: bytes, path: list[str]) -> str | None:
+    text = raw.decode()
+    for name in path:
+        text = members(text).get(name, "null")
+    return scalar(text)

@@ -5,6 +5,7 @@ from threading import Event
 
 from relay.config import Settings
 from relay.errors import ConfigError
+from relay.formats import load_format
 from relay.inbox.apply.holds import count_holds
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.consumer.member import Member, Reading
@@ -30,7 +31,7 @@ _DRAIN_PATIENCE = 10.0
 
 def build_handler(settings: Settings, sink: str) -> Handler | None:
     own, prefix = settings.sinks[sink], f"sinks.{sink}"
-    as_bytes = own.format == "bytes"
+    wire_format = load_format(own.format)
     if own.python:
         return PythonHandler.load(own.python, f"{prefix}.python", settings.directory, takes_batch=False)
     if own.python_batch:
@@ -38,9 +39,9 @@ def build_handler(settings: Settings, sink: str) -> Handler | None:
             own.python_batch, f"{prefix}.python_batch", settings.directory, takes_batch=True
         )
     if own.sql:
-        return SqlHandler(own.sql, f"{prefix}.sql", as_bytes=as_bytes)
+        return SqlHandler(own.sql, f"{prefix}.sql", as_bytes=not wire_format.is_json)
     if own.upsert:
-        return UpsertHandler(own.upsert, f"{prefix}.upsert", schema_of(settings.database), as_bytes=as_bytes)
+        return UpsertHandler(own.upsert, f"{prefix}.upsert", schema_of(settings.database), wire_format)
     return None
 
 

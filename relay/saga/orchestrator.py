@@ -13,7 +13,7 @@ from relay.emitter import dump_json
 from relay.errors import BadEvent, ConfigError
 from relay.errors.text import describe
 from relay.event import Event
-from relay.formats import envelopes as formats
+from relay.formats import jsontext
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.code import PythonHandler
 from relay.outbox.store.mapping import map_outbox
@@ -64,7 +64,7 @@ class Orchestrator(PythonHandler):
     def check_payload(self, event: Received) -> None:
         super().check_payload(event)
         Reply.read(event.payload)
-        formats.check_jsonb(event.raw or b"")
+        jsontext.check_jsonb(event.raw or b"")
 
     def on_reply(self, event: Event, conn: Connection) -> None:
         reply = Reply.read(event.payload)

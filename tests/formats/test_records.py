@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from relay.config import OutboxSettings, SinkSettings, limits
 from relay.errors import ConfigError
-from relay.formats.connect import converter
+from relay.formats import load_format
 from relay.formats.jsontext import members
-from relay.inbox.consumer.records import Reader, as_text
+from relay.formats.text import as_text
+from relay.inbox.consumer.records import Reader
 from relay.outbox.delivery.encoder import key_converter
 from relay.postgres.catalog import Column
 
@@ -108,8 +109,9 @@ def test_members_agree_with_a_json_parser(value, indent):
 @seeded
 @given(st.text(), st.text(), st.sampled_from(["connect", "connect-schema"]))
 def test_a_sink_reads_back_the_connect_formats(key, value, form):
-    convert = converter("outbox.format", form, Column("payload", "jsonb"))
-    event = read(convert(key.encode()), convert(value.encode()), format="connect")
+    writer = load_format(form)
+    writer.prepare(OutboxSettings(), "outbox", Column("payload", "jsonb"))
+    event = read(writer.key_encoder(None)(key.encode()), writer.encode(value.encode()), format="connect")
     assert (event.aggregate_id, event.raw, event.problem) == (as_text(key), value.encode(), None)
 
 
@@ -120,7 +122,7 @@ def test_the_connect_format_takes_keys_of_the_string_converter(key):
 
 def test_the_connect_format_refuses_a_column_that_it_cannot_match():
     with pytest.raises(ConfigError, match="'total', which is of type numeric"):
-        converter("outbox.key_format", "connect", Column("total", "numeric"))
+        load_format("connect").key_encoder(Column("total", "numeric"))
 
 
 def test_a_key_with_a_schema_is_refused_on_a_column_with_a_default():

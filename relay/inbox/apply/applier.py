@@ -12,7 +12,7 @@ from psycopg.pq import TransactionStatus
 from relay.config import SinkSettings
 from relay.errors import BadEvent
 from relay.errors.text import describe
-from relay.formats import envelopes as formats
+from relay.formats import jsontext
 from relay.inbox.apply.blame import Blame, Failure
 from relay.inbox.apply.collisions import find_collisions, rename
 from relay.inbox.apply.table import Inbox
@@ -64,7 +64,7 @@ class Applier:
         self._retrying = False
         self.attempt_began = 0.0
         self._settings, self._queries, self._reader, self._handler = settings, queries, reader, handler
-        self.inbox = Inbox(queries, stores=handler is None, as_bytes=settings.format == "bytes")
+        self.inbox = Inbox(queries, stores=handler is None, as_bytes=not reader.format.is_json)
         self._types = frozenset(settings.event_types)
         # Otherwise PostgreSQL parses each payload, and Python looks at them only once it has refused one.
         self._runs_user_code = not (handler is None or isinstance(handler, UpsertHandler))
@@ -178,7 +178,7 @@ class Applier:
     def blame_hang(self, failure: Failure) -> None:
         """From another thread, once it has cut the connection of a handler that does not return."""
         failure.lost_connection = True
-        for event in self._in_hand if self._settings.format != "bytes" else ():
+        for event in self._in_hand if self._reader.format.is_json else ():
             event.forget_payload()
         self._blame.failed(self._in_hand, failure, is_set_aside=self._retrying)
 
@@ -325,7 +325,7 @@ class Applier:
                     self._handler.apply(conn, [event], out_of_time)
             return Handled(len(events))
         finally:
-            if self._runs_user_code and self._settings.format != "bytes":
+            if self._runs_user_code and self._reader.format.is_json:
                 for event in events:
                     event.forget_payload()  # the handler may have changed it, and may yet get it again
 
@@ -345,8 +345,8 @@ class Applier:
             try:
                 if self._handler:
                     self._handler.check_payload(event)
-                elif event.raw is not None and self._settings.format != "bytes":
-                    formats.check_jsonb(event.raw)
+                elif event.raw is not None and self._reader.format.is_json:
+                    jsontext.check_jsonb(event.raw)
             except BadEvent as error:
                 found = found or not event.problem
                 event.problem = event.problem or describe(error)

@@ -8,13 +8,14 @@ that did that may have been of a release which notes no settings.
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import structlog
 from psycopg import sql
 from psycopg.types.json import Jsonb
 
-from relay.config import Settings, SinkSettings
+from relay.config import Settings
+from relay.config.formats import SINK_FORMATS
 from relay.errors import Refusal
 from relay.inbox.consumer.records import Reader, Received, aggregate_digest, lone_digest
 from relay.kafka.cluster import Partition, partition_columns
@@ -27,7 +28,6 @@ log = structlog.get_logger()
 
 _PAGE_BYTES = 8 * 1024 * 1024
 _ROW_BYTES = 2048  # allowed for a row's headers and ids
-_FORMATS = get_args(SinkSettings.model_fields["format"].annotation)
 
 
 class _Checked(NamedTuple):
@@ -79,7 +79,7 @@ class Regrouper:
     def __init__(self, settings: Settings, sink: str) -> None:
         self._sink, self._own = sink, settings.sinks[sink]
         self._settings = self._own.model_dump(include={"format", "aggregate_id", "hold"})
-        self._readers = {name: Reader(self._own.model_copy(update={"format": name})) for name in _FORMATS}
+        self._readers = {name: Reader(self._own.model_copy(update={"format": name})) for name in SINK_FORMATS}
         self._queries = Queries("inbox/regroup", schema=schema_of(settings.database), sink=sql.Literal(sink))
         self._checked: dict[Partition, _Checked] = {}
 

@@ -7,6 +7,7 @@ from psycopg import sql
 from pydantic_core import to_json
 
 from relay.config import Settings
+from relay.formats import load_format
 from relay.inbox.apply.ahead import Ahead
 from relay.inbox.apply.collisions import fingerprint
 from relay.inbox.consumer.records import Received
@@ -19,7 +20,7 @@ from relay.postgres.queries import Queries, compose
 
 def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Queries:
     """Without `table`, only the queries on the relay's own tables can be used."""
-    as_bytes = sink in settings.sinks and settings.sinks[sink].format == "bytes"
+    as_bytes = sink in settings.sinks and not load_format(settings.sinks[sink].format).is_json
     content, content_type, sent_type = ("raw", "bytea", "bytea") if as_bytes else ("payload", "jsonb", "text")
     return Queries(
         "inbox/inbox",

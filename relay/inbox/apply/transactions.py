@@ -89,7 +89,7 @@ class Transactions:
                 raise ConfigError(
                     f"Sink {self._name} has run with a handler, which would never get the events stored now. "
                     "Start it with the settings that name the handler. To store its events from now on, "
-                    f'set sinks.{self._name}.format = "json".'
+                    f'set sinks.{self._name}.format = "{self._sink.format}".'
                 )
 
     def look_for_crashes(self, conn: Connection) -> None:

@@ -20,7 +20,7 @@ from relay.config import import_callable
 from relay.errors import BadEvent, ConfigError, Unavailable
 from relay.errors.text import describe
 from relay.event import TRACE_HEADERS, Event
-from relay.formats import envelopes as formats
+from relay.formats import jsontext
 from relay.inbox.apply.blame import Failure
 from relay.inbox.consumer.records import Received
 from relay.postgres.connection import Connection
@@ -161,7 +161,7 @@ class PythonHandler:
         try:
             _ = event.payload
         except (ValueError, RecursionError) as error:
-            raise formats.not_json(error) from None
+            raise jsontext.not_json(error) from None
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not self.takes_batch:
@@ -243,7 +243,7 @@ class SqlHandler:
 
     def check_payload(self, event: Received) -> None:
         if event.raw is not None and "payload" in self._known:
-            formats.check_jsonb(event.raw)
+            jsontext.check_jsonb(event.raw)
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         cursor = psycopg.RawCursor(conn)

@@ -7,6 +7,7 @@ from psycopg import sql
 from pydantic_core import to_json
 
 from relay.errors import ConfigError
+from relay.formats import Format
 from relay.inbox.consumer.records import Received
 from relay.postgres.arrays import Packed, byteas, encoded_texts, texts
 from relay.postgres.catalog import Column
@@ -40,13 +41,15 @@ def part(name: str, /, **fragments: sql.Composable) -> sql.Composable:
     return fragment("inbox/upsert", name, **fragments)
 
 
-def check_source(source: str, setting: str, *, as_bytes: bool) -> None:
+def check_source(source: str, setting: str, wire_format: Format) -> None:
     field, _, path = source.partition(".")
     if source not in _SOURCES and not (field in ("payload", "header") and path):
         known = ", ".join([*_SOURCES, "payload.PATH", "header.NAME"])
         raise ConfigError(f"{setting}: {source!r} is not a source. There are: {known}.")
-    if as_bytes and field == "payload":
-        raise ConfigError(f'{setting}: format = "bytes" has no payload to read. Use raw.')
+    if not wire_format.is_json and field == "payload":
+        raise ConfigError(
+            f'format = "{wire_format.name}" has no payload to read.', setting=setting, fix="Use raw."
+        )
 
 
 def sent_events(fields: list[str]) -> sql.Composable:

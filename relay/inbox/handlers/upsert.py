@@ -10,7 +10,7 @@ from psycopg import sql
 from relay.config import UpsertSettings
 from relay.errors import ConfigError
 from relay.errors.text import describe
-from relay.formats import envelopes as formats
+from relay.formats import Format, jsontext
 from relay.inbox.apply.ahead import Ahead
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.code import Handled
@@ -45,11 +45,12 @@ def _fields_of(targets: Iterable[Target]) -> list[str]:
 
 class UpsertHandler:
     def __init__(
-        self, settings: UpsertSettings, setting: str, schema: sql.Identifier, *, as_bytes: bool
+        self, settings: UpsertSettings, setting: str, schema: sql.Identifier, wire_format: Format
     ) -> None:
-        self._settings, self._setting, self._schema, self._as_bytes = settings, setting, schema, as_bytes
+        self._settings, self._setting, self._schema = settings, setting, schema
+        self._as_bytes = not wire_format.is_json
         for name, source in settings.columns.items():
-            check_source(source, f"{setting}.columns.{name}", as_bytes=as_bytes)
+            check_source(source, f"{setting}.columns.{name}", wire_format)
         if any(settings.columns[name] == "now" for name in filter(None, [*settings.key, settings.version])):
             raise ConfigError(
                 f'{setting}: "now" is the same for a whole batch, so it can be neither key nor version. '
@@ -107,7 +108,7 @@ class UpsertHandler:
 
     def check_payload(self, event: Received) -> None:
         if event.raw is not None and not self._as_bytes:
-            formats.check_jsonb(event.raw)
+            jsontext.check_jsonb(event.raw)
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not self._as_bytes and "payload" not in self._upsert.fields:

@@ -4,18 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
-from urllib.parse import quote
 
 from relay.config import OutboxSettings, limits
-from relay.errors import BadEvent, ConfigError
-from relay.formats import jsontext
-from relay.formats.connect import Converter, converter
+from relay.errors import BadEvent
+from relay.formats import Converter, RecordHeaders, jsontext, load_format
 from relay.kafka.cluster import Partition
 from relay.kafka.partitioner import java_partition
 from relay.outbox.batch import NO_ORDER, Row, Stop
 from relay.postgres.catalog import Column
-
-Headers = dict[str, bytes | None]
 
 # Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
 _RECORD_OVERHEAD = 160
@@ -27,7 +23,7 @@ class Record(NamedTuple):
 
     value: bytes | None
     key: bytes | None
-    headers: Headers
+    headers: RecordHeaders
     size: int  # at least what it takes in a record batch
     row: Row
 
@@ -40,14 +36,9 @@ def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Co
     """From an aggregate id to its record's key. None if the two are the same."""
     if "aggregate_id" not in columns:
         return None
-    column = None if settings.key_path else columns["aggregate_id"]
-    if settings.key_format == "connect-schema" and column and column.has_default:
-        raise ConfigError(
-            f'outbox.key_format = "connect-schema" cannot match Debezium on column {column.name!r}: its default '
-            "is a part of each key there, so aggregates would change partition. Drop the default first, which "
-            "moves them once, while no consumer lags."
-        )
-    return converter("outbox.key_format", settings.key_format, column)
+    return load_format(settings.key_format).key_encoder(
+        None if settings.key_path else columns["aggregate_id"]
+    )
 
 
 class Encoder:
@@ -55,11 +46,10 @@ class Encoder:
 
     def __init__(self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column]) -> None:
         self._header_names = list(settings.header_columns)
-        source = settings.source or f"/{quote(outbox)}"
-        self._source = source.encode() if settings.format == "cloudevents" else None
         self._convert_key = key_converter(settings, columns)
-        self._convert_value = converter("outbox.format", settings.format, columns.get("payload"))
-        self._plain = settings.format == settings.key_format == "plain"
+        self._format = load_format(settings.format)
+        self._format.prepare(settings, outbox, columns.get("payload"))
+        self._plain = self._format.is_plain and load_format(settings.key_format).is_plain
 
     def queue_up(
         self, rows: list[Row], partition_counts: Mapping[bytes, int]
@@ -115,8 +105,6 @@ class Encoder:
         _within("headers column", len(own or b""), 6 * limits.HEADER_BYTES)
         theirs = _parse_headers(own) if own else {}
         theirs |= {name: v for name, v in zip(self._header_names, cells or (), strict=False) if v is not None}
-        if self._source:
-            theirs = {"content-type": b"application/json", **theirs, **self._cloudevents_headers(row)}
         ours = {
             "id": event_id,
             "eventType": row.event_type,
@@ -124,7 +112,8 @@ class Encoder:
             "sequence": b"%d" % row.order,
             "occurredAt": row.occurred_at,
         }
-        headers: Headers = {name: v for name, v in ours.items() if v is not None}
+        theirs = self._format.encode_headers(theirs, ours, key)
+        headers: RecordHeaders = {name: v for name, v in ours.items() if v is not None}
         headers |= {name: v for name, v in theirs.items() if name not in ours}
         header_bytes = sum(
             len(name.encode()) + len(v or b"") + _HEADER_OVERHEAD for name, v in headers.items()
@@ -132,23 +121,12 @@ class Encoder:
         _within("header block", header_bytes, limits.HEADER_BYTES)
         if self._convert_key:
             key = self._convert_key(key)
-        if self._convert_value and len(value or b"") <= limits.EVENT_BYTES:
-            value = self._convert_value(value)
+        if len(value or b"") <= limits.EVENT_BYTES:
+            value = self._format.encode(value)
         _within("payload", len(value or b""), limits.EVENT_BYTES)
         return Record(
             value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD, row
         )
-
-    def _cloudevents_headers(self, row: Row) -> dict[str, bytes | None]:
-        attributes = {
-            "specversion": b"1.0",
-            "id": row.event_id,
-            "source": self._source,
-            "type": row.event_type or b"event",
-            "subject": row.key and row.key.decode(errors="backslashreplace").encode(),
-            "time": row.occurred_at,
-        }
-        return {f"ce_{name}": value for name, value in attributes.items() if value}
 
 
 def _within(part: str, size: int, limit: int) -> None:
