@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Generator, Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
@@ -10,8 +9,9 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from relay.config import Settings, SinkSettings
 from relay.errors import KafkaUnavailable
-from relay.formats.envelopes import from_connect
-from relay.inbox.consumer.records import Reader, Received, as_text
+from relay.formats import load_format, unwrap_key
+from relay.formats.text import as_text
+from relay.inbox.consumer.records import Reader, Received
 from relay.kafka.clients import build_client, explain, headers_of
 from relay.kafka.cluster import Cluster, Partition
 
@@ -84,7 +84,7 @@ def _read(message: Message, partition: Partition, offset: int) -> Received:
 
 def as_read_by(sink: SinkSettings, record: Received) -> Received:
     """A sink's settings may take the id or the aggregate from elsewhere in the record."""
-    if not (sink.event_id or sink.aggregate_id or sink.format == "connect"):
+    if not (sink.event_id or sink.aggregate_id) and load_format(sink.format).is_plain:
         return record
     position = (record.topic, record.partition, record.offset, record.timestamp)
     return Reader(sink).read(*position, record.key, record.value, record.raw_headers)
@@ -92,10 +92,7 @@ def as_read_by(sink: SinkSettings, record: Received) -> Received:
 
 def unwrapped_key(record: Received) -> str | None:
     """The aggregate id inside a key that is in one of Kafka Connect's JSON forms. Any other key as it is."""
-    if record.key and record.key.startswith((b'"', b'{"schema"')):
-        with suppress(ValueError, RecursionError):
-            return as_text(from_connect(record.key))
-    return record.aggregate_id
+    return as_text(unwrap_key(record.key))
 
 
 def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:

@@ -14,8 +14,8 @@ from psycopg.types.json import Jsonb
 from relay.config import Settings, limits
 from relay.emitter import dump_json
 from relay.errors import BadEvent, RelayError
-from relay.formats import envelopes as formats
-from relay.inbox.consumer.records import as_text
+from relay.formats import jsontext, load_format
+from relay.formats.text import as_text
 from relay.outbox.store import Store, open_store
 from relay.outbox.store.held_events import HeldEvents, HeldRow
 from relay.postgres import audit
@@ -191,11 +191,11 @@ class Parked:
             raise RelayError(f"The payload is longer than the limit of {limits.EVENT_BYTES:,} bytes.")
         if entry.side == "sink":
             own = self._settings.sinks.get(entry.name)
-            exact = own is not None and own.format == "bytes"
+            exact = own is not None and not load_format(own.format).is_json
             value = payload if exact else payload.removeprefix(codecs.BOM_UTF8)
             if own is not None and not exact:
                 try:
-                    formats.check_jsonb(value)
+                    jsontext.check_jsonb(value)
                 except BadEvent as error:
                     raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
             self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)

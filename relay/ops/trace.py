@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import psycopg
 
 from relay.config import Settings
-from relay.formats.connect import Converter
+from relay.formats import Converter
 from relay.inbox.consumer.records import Received
 from relay.kafka.cluster import Cluster, Partition, partitions_of
 from relay.kafka.partitioner import java_partition
@@ -135,7 +135,7 @@ class Tracer:
         taken = taken_by(site, sink.name, [self._term])
         if not taken and self._term not in self._journeys:
             try:
-                # A sink stores the key as it is, unless its format is "connect".
+                # A sink stores the key as it is, unless its format decodes keys.
                 keys = [key.decode() for key in self._keys_of(self._term)]
                 ids = ids_of_aggregate(site, sink.name, keys, self._limit + 1, self._seconds)
                 taken = taken_by(site, sink.name, ids)

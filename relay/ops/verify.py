@@ -15,6 +15,7 @@ from math import inf
 from relay.config import Settings
 from relay.config.values import is_legal_topic
 from relay.errors import RelayError
+from relay.formats import load_format
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.scanner import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan, unwrapped_key
 from relay.maintenance.site import KnownSink, Site, Unreached, reaching
@@ -207,7 +208,7 @@ class Verifier:
         choosy = [
             (n, s) for n, (_, s) in enumerate(self._sinks) if s.settings.event_id or s.settings.event_types
         ]
-        wrapped = any(site.settings.outbox.key_format != "plain" for site in self._sites)
+        wrapped = any(not load_format(site.settings.outbox.key_format).is_plain for site in self._sites)
 
         def rows() -> Iterable[tuple[object, ...]]:
             for done, r in enumerate(scan(self._kafka, stretches)):

@@ -11,6 +11,7 @@ from confluent_kafka import Consumer, KafkaError, TopicPartition
 from psycopg import sql
 
 from relay.config import Settings
+from relay.formats import format_of_key
 from relay.kafka.clients import build_client
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.partitioner import java_partition
@@ -54,20 +55,13 @@ def check(
 
 
 def _check_form(report: Report, settings: Settings, topic: str, records: list[Placed]) -> None:
-    forms = {
-        "connect-schema"
-        if key.startswith(b'{"schema":')
-        else "connect"
-        if key[:1] == key[-1:] == b'"'
-        else "plain"
-        for key, _, _ in records
-    }
-    if len(forms) == 1 and (form := forms.pop()) != "plain" and form != settings.outbox.key_format:
+    forms = {format_of_key(key) for key, _, _ in records}
+    if len(forms) == 1 and (form := forms.pop()) and form.name != settings.outbox.key_format:
         problem = (
-            f"The keys of topic {topic} are as Kafka Connect's JSON converter writes them. Ours would differ, "
+            f"The keys of topic {topic} are as {form.key_writer} writes them. Ours would differ, "
             "so each aggregate would move to another partition."
         )
-        report.add("warning", "keys", problem, setting(("outbox",), {"key_format": form}))
+        report.add("warning", "keys", problem, setting(("outbox",), {"key_format": form.name}))
 
 
 def _check_places(
