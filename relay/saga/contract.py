@@ -14,7 +14,7 @@ AGGREGATE_TYPE = "saga"
 REPLY_TYPE = "SagaReply"
 
 
-class Address(BaseModel):
+class CommandAddress(BaseModel):
     """Says which command this is. Its reply repeats these fields."""
 
     saga: Text
@@ -35,7 +35,7 @@ class Address(BaseModel):
             raise BadEvent(f"{kind}: {'; '.join(problems)}") from None
 
 
-class Request(Address):
+class Request(CommandAddress):
     """A command or a compensation."""
 
     key: Text
@@ -45,7 +45,7 @@ class Request(Address):
     data: dict[str, Any] = {}
 
 
-class Reply(Address):
+class Reply(CommandAddress):
     outcome: Outcome
     data: dict[str, Any] | None = None
     error: str | None = None

@@ -15,7 +15,7 @@ from relay.errors.text import describe
 from relay.event import Event
 from relay.formats import jsontext
 from relay.inbox.consumer.records import Received
-from relay.inbox.handlers.code import PythonHandler
+from relay.inbox.handlers.python import PythonHandler
 from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import require_migrated, schema_of
@@ -24,7 +24,7 @@ from relay.runtime import metrics
 from relay.saga import machine
 from relay.saga.contract import AGGREGATE_TYPE, Reply, Request, idempotency_key
 from relay.saga.machine import FINISHED, State, Transition
-from relay.saga.store import Instance, Store
+from relay.saga.store import Instance, SagaStore
 
 log = structlog.get_logger()
 
@@ -39,7 +39,7 @@ class Orchestrator(PythonHandler):
 
     def __init__(self, settings: Settings, reply_to: str) -> None:
         super().__init__(self.on_reply)
-        self.store = Store(settings.database)
+        self.store = SagaStore(settings.database)
         self._settings, self._reply_to = settings, reply_to
 
     def check(self, conn: Connection) -> None:

@@ -14,7 +14,7 @@ from relay.errors.text import describe
 from relay.event import Event
 from relay.idempotency import KeyInUse, once
 from relay.postgres.errors import is_outage
-from relay.saga.contract import AGGREGATE_TYPE, REPLY_TYPE, Address, Request
+from relay.saga.contract import AGGREGATE_TYPE, REPLY_TYPE, CommandAddress, Request
 
 log = structlog.get_logger()
 
@@ -84,7 +84,7 @@ def participant(
                     raise
                 log.warning("saga_command_failed", step=request.step, action=request.action, exc_info=error)
                 reply = {"outcome": "failed", "error": describe(error)}
-        payload = request.model_dump(include=set(Address.model_fields)) | reply
+        payload = request.model_dump(include=set(CommandAddress.model_fields)) | reply
         emit(
             conn,
             AGGREGATE_TYPE,

@@ -11,7 +11,7 @@ from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import require_migrated
 from relay.saga import machine
 from relay.saga.machine import Transition
-from relay.saga.store import Instance, Store
+from relay.saga.store import Instance, SagaStore
 
 _TIMELINE = ("at", "what", "step", "action", "attempt", "detail")
 
@@ -36,7 +36,7 @@ def summary(instance: Instance) -> dict[str, Any]:
 class Sagas:
     def __init__(self, conn: Connection, settings: DatabaseSettings) -> None:
         require_migrated(conn, settings)
-        self._conn, self._settings, self._store = conn, settings, Store(settings)
+        self._conn, self._settings, self._store = conn, settings, SagaStore(settings)
 
     def newest(self, saga: str | None, statuses: Sequence[str], limit: int | None) -> list[Instance]:
         return self._store.newest(self._conn, saga, statuses, limit)

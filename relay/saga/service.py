@@ -10,7 +10,8 @@ from relay.errors import Unavailable
 from relay.errors.text import describe
 from relay.inbox.service import SinkService
 from relay.kafka.cluster import Cluster
-from relay.postgres.connection import Connection, Link, opening
+from relay.postgres.connection import Connection, opening
+from relay.postgres.link import CheckedLink
 from relay.runtime import metrics
 from relay.saga.machine import FINISHED
 from relay.saga.orchestrator import Orchestrator
@@ -21,21 +22,25 @@ log = structlog.get_logger()
 _POLL = 0.1
 _POSTPONED_POLL = 0.5
 _STEP_TIME = 1.0
-_TIMER_PATIENCE = 1.0
+_TIMER_TIMEOUT = 1.0
 _GAUGE_INTERVAL = 2.0
-_LOCK_PATIENCE = 0.25
-_DRAIN_PATIENCE = 2.0
+_LOCK_TIMEOUT = 0.25
+_DRAIN_TIMEOUT = 2.0
 
 
-class _CheckedLink:
+def _checked_link(settings: Settings, orchestrator: Orchestrator) -> CheckedLink[Connection]:
+    def check(conn: Connection) -> Connection:
+        orchestrator.check(conn)
+        return conn
+
+    return CheckedLink(settings.database, check)
+
+
+class _SagaLoop:
+    """The base of the loops below: a connection on which the orchestrator has been checked."""
+
     def __init__(self, settings: Settings, orchestrator: Orchestrator) -> None:
-        self._link, self._orchestrator = Link(settings.database), orchestrator
-
-    def connect(self) -> Connection:
-        if not self._link.is_open:
-            self._link.close()
-            self._orchestrator.check(self._link.conn)
-        return self._link.conn
+        self._link, self._orchestrator = _checked_link(settings, orchestrator), orchestrator
 
     def recover(self) -> None:
         self._link.close()
@@ -43,7 +48,7 @@ class _CheckedLink:
     close = recover
 
 
-class _Timers(_CheckedLink):
+class _Timers(_SagaLoop):
     """Starts new sagas, sends retries and declares timeouts: one saga in each transaction.
 
     A saga whose timer fails or is slow is postponed, which hands it to `_PostponedTimers`.
@@ -55,8 +60,8 @@ class _Timers(_CheckedLink):
         super().__init__(settings, orchestrator)
         self.name, self._cluster = f"sink-{sink}-saga-{self._role}", cluster
         self._store = orchestrator.store
-        self._begin = opening(settings.database.timeout, lock=_LOCK_PATIENCE)
-        self._patience_ms = int(1000 * min(_TIMER_PATIENCE, settings.database.timeout / 2))
+        self._begin = opening(settings.database.timeout, lock=_LOCK_TIMEOUT)
+        self._timeout_ms = int(1000 * min(_TIMER_TIMEOUT, settings.database.timeout / 2))
 
     def step(self) -> float:
         if not self._any_due():
@@ -71,7 +76,7 @@ class _Timers(_CheckedLink):
         return 0
 
     def _any_due(self) -> bool:
-        if not self._store.any_due(self.connect(), postponed=self._postponed):
+        if not self._store.any_due(self._link.open(), postponed=self._postponed):
             return False
         # No reply can come while Kafka is down, so an outage must not use up the retries.
         self._cluster.ping()
@@ -79,18 +84,18 @@ class _Timers(_CheckedLink):
 
     def _fire_next(self, by: datetime | None = None) -> tuple[Instance | None, Exception | None]:
         """Returns the saga that was due, if any, and the error for which it was postponed, if any."""
-        conn, read = self.connect(), None
+        conn, read = self._link.open(), None
         try:
             with conn.atomic(self._begin):
                 if read := self._store.claim_due(conn, postponed=self._postponed, by=by):
                     if not self._postponed:
-                        conn.run(self._store.queries["hurry"], milliseconds=self._patience_ms)
+                        conn.run(self._store.queries["set_statement_timeout"], milliseconds=self._timeout_ms)
                     self._orchestrator.fire_timer(conn, read)
         except Exception as error:
             if read is None:
                 raise
             # In a new transaction, since the failure may have come at the commit or ended the connection.
-            conn = self.connect()
+            conn = self._link.open()
             with conn.atomic(self._begin):
                 self._store.postpone(conn, read, describe(error))
             return read, error
@@ -122,7 +127,7 @@ class _PostponedTimers(_Timers):
         return 0 if moved else _POSTPONED_POLL
 
 
-class _Gauges(_CheckedLink):
+class _SagaGauges(_SagaLoop):
     def __init__(self, settings: Settings, sink: str, orchestrator: Orchestrator) -> None:
         super().__init__(settings, orchestrator)
         self.name = f"sink-{sink}-saga-gauges"
@@ -130,7 +135,9 @@ class _Gauges(_CheckedLink):
 
     def step(self) -> float:
         started = time.monotonic()
-        counts = {c.saga: (c.moving, c.stuck) for c in self._orchestrator.store.open_counts(self.connect())}
+        counts = {
+            c.saga: (c.moving, c.stuck) for c in self._orchestrator.store.open_counts(self._link.open())
+        }
         self._names |= counts.keys()
         for name in self._names:
             moving, stuck = counts.get(name, (0, 0))
@@ -152,20 +159,20 @@ class SagaService(SinkService):
         self.loops += [
             _Timers(settings, sink, orchestrator, cluster),
             _PostponedTimers(settings, sink, orchestrator, cluster),
-            _Gauges(settings, sink, orchestrator),
+            _SagaGauges(settings, sink, orchestrator),
         ]
-        self._sagas, self._sagas_link = orchestrator.store, _CheckedLink(settings, orchestrator)
-        self._still: tuple[list[OpenCount], float] = [], 0.0
+        self._sagas, self._sagas_link = orchestrator.store, _checked_link(settings, orchestrator)
+        self._last_change: tuple[list[OpenCount], float] = [], 0.0
 
     def leftovers(self) -> list[str] | None:
         """A drain waits for no timeout or backoff, and for a reply only while sagas keep moving."""
         notes = super().leftovers()
-        conn = self._sagas_link.connect()
+        conn = self._sagas_link.open()
         if notes is None or self._sagas.any_due(conn):
             return None
         counts = self._sagas.open_counts(conn)
-        if counts != self._still[0]:
-            self._still = counts, time.monotonic()
-        if any(count.moving for count in counts) and time.monotonic() - self._still[1] < _DRAIN_PATIENCE:
+        if counts != self._last_change[0]:
+            self._last_change = counts, time.monotonic()
+        if any(count.moving for count in counts) and time.monotonic() - self._last_change[1] < _DRAIN_TIMEOUT:
             return None
         return notes + [f"saga {c.saga}: {c.moving} waiting and {c.stuck} stuck" for c in counts]

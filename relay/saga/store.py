@@ -36,7 +36,7 @@ class OpenCount(NamedTuple):
     transitions: int
 
 
-class Store:
+class SagaStore:
     def __init__(self, settings: DatabaseSettings) -> None:
         self.queries = Queries(
             "saga/saga", schema=schema_of(settings), columns=fragment("saga/saga", "columns")

@@ -25,7 +25,7 @@ WHERE due_at <= coalesce(%(by)s, now()) AND (timer_error IS NOT NULL) = %(postpo
 ORDER BY due_at LIMIT 1
 FOR NO KEY UPDATE SKIP LOCKED;
 
--- name: hurry
+-- name: set_statement_timeout
 SELECT set_config('statement_timeout', %(milliseconds)s::text, true);
 
 -- name: postpone

@@ -11,7 +11,7 @@ from relay.errors import ConfigError
 from relay.formats import load_format
 from relay.formats.jsontext import members
 from relay.formats.text import as_text
-from relay.inbox.consumer.records import Reader
+from relay.inbox.consumer.records import RecordReader
 from relay.outbox.delivery.encoder import key_converter
 from relay.postgres.catalog import Column
 
@@ -71,13 +71,13 @@ sinks = st.builds(
 
 
 def read(key, value, headers=(), **sink):
-    return Reader(SinkSettings(**sink)).read("topic", 1, 2, 3, key, value, headers)
+    return RecordReader(SinkSettings(**sink)).read("topic", 1, 2, 3, key, value, headers)
 
 
 @seeded
 @given(sinks, parts, parts, headers)
 def test_any_record_becomes_an_event_that_postgres_can_hold(sink, key, value, headers):
-    event, again = (Reader(sink).read("topic", 1, 2, 3, key, value, headers) for _ in range(2))
+    event, again = (RecordReader(sink).read("topic", 1, 2, 3, key, value, headers) for _ in range(2))
 
     assert 0 < len(event.id.encode()) <= limits.ID_BYTES
     assert (event.id, event.sequence, event.occurred_at) == (again.id, again.sequence, again.occurred_at)

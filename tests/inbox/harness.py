@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 from relay.config import Settings
-from relay.inbox.apply.transactions import Batch, Transactions
-from relay.inbox.handlers.code import PythonHandler
+from relay.inbox.apply.transactions import Transactions
+from relay.inbox.batch import FetchedBatch
+from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.service import build_handler
 from relay.kafka.cluster import Cluster
 from relay.ops.parked import Parked
@@ -65,7 +66,7 @@ class LocalSink:
 
     def write(self, events, out_of_time=lambda: False):
         """One transaction, which may take only the first of the events."""
-        return self._transactions.write(self.conn, Batch(events, {}, {}), len(events), out_of_time)
+        return self._transactions.write(self.conn, FetchedBatch(events, {}, {}), len(events), out_of_time)
 
     def take(self, *records):
         """Takes them all, and returns the last transaction's outcome."""

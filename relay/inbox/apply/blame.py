@@ -26,7 +26,7 @@ _MOST_SUSPECTS = 20_000
 _PAUSE_AFTER_DEATH = 10.0
 
 
-class Failure(Exception):
+class AttemptFailure(Exception):
     """An attempt to apply some events has failed. `culprit` is the one that the handler had, if that is known."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 
 @dataclass
 class _Suspect:
-    failure: Failure
+    failure: AttemptFailure
     failed_at: float
     not_before: float = 0.0
     has_turn: bool = False  # it may be tried once without a witness
@@ -95,7 +95,7 @@ class Blame:
     def first_suspect(self, events: list[Received]) -> Received | None:
         return next((e for e in events if e.id in self._suspects), None) if self._suspects else None
 
-    def failure_of(self, suspect: Received) -> Failure:
+    def failure_of(self, suspect: Received) -> AttemptFailure:
         return self._suspects[suspect.id].failure
 
     def failed_at(self, event: Received) -> float:
@@ -134,7 +134,9 @@ class Blame:
             self._suspects.clear()
             self._group = None
 
-    def failed(self, events: list[Received], failure: Failure, *, is_set_aside: bool) -> Received | None:
+    def failed(
+        self, events: list[Received], failure: AttemptFailure, *, is_set_aside: bool
+    ) -> Received | None:
         """Returns the one event that failed, or None if it may be any of them. A blamed event gets a `problem`.
 
         An event that `is_set_aside` already keeps nothing else waiting, so it simply waits while it is in doubt.
@@ -155,13 +157,15 @@ class Blame:
                 self._set_verdict(event, failure, waits=True)
         return event
 
-    def suspect(self, event_id: str, failure: Failure, failed_at: float) -> None:
+    def suspect(self, event_id: str, failure: AttemptFailure, failed_at: float) -> None:
         self._suspects.pop(event_id, None)
         self._suspects[event_id] = _Suspect(failure, failed_at)
         if len(self._suspects) > _MOST_SUSPECTS:
             del self._suspects[next(iter(self._suspects))]
 
-    def suspect_of_death(self, event_id: str, failure: Failure, died_at: float, *, has_turn: bool) -> None:
+    def suspect_of_death(
+        self, event_id: str, failure: AttemptFailure, died_at: float, *, has_turn: bool
+    ) -> None:
         """For an event that an earlier process died on."""
         if event_id not in self._suspects:
             pause_end = time.monotonic() + _PAUSE_AFTER_DEATH
@@ -177,11 +181,11 @@ class Blame:
             self._group.ids.difference_update(event.id for event in events)
             self._group = self._group if self._group.ids else None
 
-    def _set_verdict(self, event: Received, failure: Failure, waits: bool) -> None:
+    def _set_verdict(self, event: Received, failure: AttemptFailure, waits: bool) -> None:
         event.problem = failure.description
         self.verdicts[event.id] = Verdict(failure.description, failure.signature, waits, failure.seconds)
 
-    def _has_failed_around_a_witness(self, event: Received, failure: Failure) -> bool:
+    def _has_failed_around_a_witness(self, event: Received, failure: AttemptFailure) -> bool:
         if suspect := self._suspects.get(event.id):
             return suspect.witnessed
         group = self._group
@@ -189,7 +193,7 @@ class Blame:
             return False
         return self._succeeded_at > max(group.failed_at, self._attempt_began - _WITNESS_LIFETIME)
 
-    def _failed_together(self, events: list[Received], failure: Failure) -> None:
+    def _failed_together(self, events: list[Received], failure: AttemptFailure) -> None:
         count = len(events)
         if failure.lost_connection or failure.seconds >= _SLOW_FAILURE:
             chunk_size = 1 if count <= _FEW_EVENTS else count // 64

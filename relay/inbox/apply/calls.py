@@ -15,7 +15,7 @@ from psycopg import sql
 
 from relay.config import Settings
 from relay.errors import Unavailable
-from relay.inbox.apply.blame import PROCESS_DIED, Blame, Failure, Verdict, names_of
+from relay.inbox.apply.blame import PROCESS_DIED, AttemptFailure, Blame, Verdict, names_of
 from relay.inbox.consumer.records import Received
 from relay.postgres.arrays import integers, texts
 from relay.postgres.connection import Connection
@@ -28,7 +28,7 @@ _WATCH_TIME = 30.0
 _DEATHS_TO_PARK = 2
 
 
-class _Call(NamedTuple):
+class _UnfinishedCall(NamedTuple):
     """A call that never returned."""
 
     id: int
@@ -43,10 +43,10 @@ class CallJournal:
     def __init__(self, settings: Settings, sink: str, blame: Blame) -> None:
         self._queries = Queries("inbox/calls", schema=schema_of(settings.database), sink=sql.Literal(sink))
         self._blame, self._sink, self._batch_size = blame, sink, settings.sinks[sink].batch_size
-        self._unfinished: list[_Call] = []
+        self._unfinished: list[_UnfinishedCall] = []
         self._own: list[int] = []  # this process's rows, including those of attempts that failed
         self._watched_events, self._watched_until = 0, 0.0
-        self._deaths: dict[str, list[_Call]] = {}  # the unfinished calls with one event, by its id
+        self._deaths: dict[str, list[_UnfinishedCall]] = {}  # the unfinished calls with one event, by its id
         self._logged: set[int] = set()
 
     def load(self, conn: Connection) -> None:
@@ -54,7 +54,7 @@ class CallJournal:
         now = time.monotonic()
         self._watched_events, self._watched_until = self._batch_size, now + _WATCH_TIME
         self._unfinished = [
-            _Call(id, set(event_ids), witnessed, now - age)
+            _UnfinishedCall(id, set(event_ids), witnessed, now - age)
             for id, event_ids, witnessed, age in conn.run(self._queries["unfinished_calls"])
             if id not in self._own
         ]
@@ -67,7 +67,9 @@ class CallJournal:
             if witnessed and len(calls) >= _DEATHS_TO_PARK:
                 self._blame.verdicts[event_id] = Verdict(PROCESS_DIED)
             else:
-                failure = Failure(Unavailable("the last process died while the handler had this event"))
+                failure = AttemptFailure(
+                    Unavailable("the last process died while the handler had this event")
+                )
                 self._blame.suspect_of_death(event_id, failure, calls[-1].began, has_turn=witnessed)
         self._deaths = deaths
 
@@ -108,10 +110,10 @@ class CallJournal:
             call.event_ids.difference_update(event.id for event in done)
         self._own, self._watched_events = [], self._watched_events - len(done)
 
-    def _calls_with(self, event: Received) -> list[_Call]:
+    def _calls_with(self, event: Received) -> list[_UnfinishedCall]:
         return [call for call in self._unfinished if event.id in call.event_ids]
 
-    def _explained_by(self, done: Collection[Received]) -> list[_Call]:
+    def _explained_by(self, done: Collection[Received]) -> list[_UnfinishedCall]:
         """The calls whose events are all done now, or whose killer is among these."""
         if not self._unfinished:
             return []

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import psycopg
 
 from relay.config import RetrySettings
-from relay.inbox.apply.applier import Applier, Outcome
+from relay.inbox.apply.applier import Applier
 from relay.inbox.apply.blame import PROCESS_DIED, Blame, Verdict
 from relay.inbox.apply.collisions import ID_COLLISION, was_renamed
+from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.apply.table import positions
-from relay.inbox.consumer.records import UNREADABLE_HEADERS, Reader, Received
+from relay.inbox.consumer.records import UNREADABLE_HEADERS, Received, RecordReader
 from relay.postgres.arrays import byteas, integers, texts
 from relay.postgres.connection import Connection
 from relay.postgres.queries import Queries
@@ -48,7 +49,7 @@ class _Hold(NamedTuple):
         return self.error is not None and self.attempts > 0
 
 
-class _State(NamedTuple):
+class _HoldState(NamedTuple):
     """What a hold becomes. Without an error it is being released; with an error and no attempts, it waits."""
 
     error: str | None
@@ -59,7 +60,7 @@ class _State(NamedTuple):
 class Retried(NamedTuple):
     """The result of one round of retries."""
 
-    outcome: Outcome
+    outcome: BatchOutcome
     tried: list[Received]
     stopped: list[Received]  # the events that were parked, or began to wait
 
@@ -68,10 +69,10 @@ def count_holds(conn: Connection, queries: Queries) -> HoldCounts:
     return HoldCounts(*conn.run(queries["hold_counts"]).fetchall()[0])
 
 
-class Holds:
+class SinkHolds:
     """Sets events aside in a batch's transaction, and retries them in transactions of their own."""
 
-    def __init__(self, queries: Queries, reader: Reader, retry: RetrySettings, blame: Blame) -> None:
+    def __init__(self, queries: Queries, reader: RecordReader, retry: RetrySettings, blame: Blame) -> None:
         self._queries, self._reader, self._retry, self._blame = queries, reader, retry, blame
 
     def lock(self, conn: Connection, events: list[Received]) -> tuple[set[str], set[bytes]]:
@@ -116,7 +117,7 @@ class Holds:
         due = conn.run(self._queries["begin_retries"], limit=min(most, _MOST_HOLDS), died=PROCESS_DIED)
         return [hold for (hold,) in due]
 
-    def put_off(self, conn: Connection, holds: list[bytes]) -> None:
+    def uncount_retries(self, conn: Connection, holds: list[bytes]) -> None:
         """Undoes `begin_retries`, so that these do not look as if a process had died on them."""
         conn.run(self._queries["uncount_retries"], holds=byteas(holds))
 
@@ -169,14 +170,14 @@ class Holds:
 
         failed, states, stopped = _heads(outcome.aside), {}, []
         for digest, oldest in _heads(tried).items():
-            states[digest] = _State(None, 0, 0.0)
+            states[digest] = _HoldState(None, 0, 0.0)
             if head := failed.get(digest):
                 before = holds[digest] if head is oldest else None
                 states[digest] = self._state_after(head, before)
                 if not (before and before.error and before.attempts == states[digest].attempts):
                     stopped.append(head)
         conn.run(self._queries["update_holds"], **_state_columns(states), accepting=byteas(accepting))
-        self.put_off(conn, [digest for digest in holds if digest not in states])
+        self.uncount_retries(conn, [digest for digest in holds if digest not in states])
         conn.run(self._queries["close_empty_holds"], holds=byteas(list(holds)))
         return Retried(outcome, tried, stopped)
 
@@ -185,7 +186,7 @@ class Holds:
         with suppress(psycopg.errors.InsufficientPrivilege), conn.transaction():
             conn.run(self._queries["keep_fingerprints"], ids=integers(row_ids))
 
-    def _state_after(self, event: Received, before: _Hold | None) -> _State:
+    def _state_after(self, event: Received, before: _Hold | None) -> _HoldState:
         """The state of a hold whose oldest event has just failed. `before` is given if that was a retry."""
         verdict = self._blame.verdicts.get(event.id) or Verdict(event.problem or "")
         attempts = before.attempts if before else 0
@@ -193,12 +194,14 @@ class Holds:
         if verdict.waits and not fails_as_before:
             # A failure that is slow is repeated seldom, since the sink does nothing else meanwhile.
             delay = (LONGEST_BACKOFF if before else 1) * random.uniform(0.5, 1) + 4 * verdict.seconds
-            return _State(before.error if before and before.is_parked else event.problem, attempts, delay)
+            return _HoldState(before.error if before and before.is_parked else event.problem, attempts, delay)
         timed = event.problem not in _FOR_OPERATORS
-        return _State(event.problem, attempts + 1, retry_delay(attempts + 1, self._retry) if timed else None)
+        return _HoldState(
+            event.problem, attempts + 1, retry_delay(attempts + 1, self._retry) if timed else None
+        )
 
 
-def _state_columns(states: dict[bytes, _State]) -> dict[str, object]:
+def _state_columns(states: dict[bytes, _HoldState]) -> dict[str, object]:
     return {
         "holds": byteas(list(states)),
         "errors": texts([state.error for state in states.values()]),

@@ -17,7 +17,7 @@ from psycopg.types.json import Jsonb
 from relay.config import Settings
 from relay.config.formats import SINK_FORMATS
 from relay.errors import Refusal
-from relay.inbox.consumer.records import Reader, Received, aggregate_digest, lone_digest
+from relay.inbox.consumer.records import Received, RecordReader, aggregate_digest, lone_digest
 from relay.kafka.cluster import Partition, partition_columns
 from relay.postgres.arrays import byteas, integers, texts
 from relay.postgres.connection import Connection
@@ -53,7 +53,7 @@ class _SetAside(NamedTuple):
     header_names: list[bytes] | None
     header_values: list[bytes | None] | None
 
-    def read_by(self, reader: Reader) -> Received:
+    def read_by(self, reader: RecordReader) -> Received:
         names, values = self.header_names, self.header_values
         headers = (
             None if names == [] else list(zip(map(bytes.decode, names or ()), values or (), strict=True))
@@ -79,7 +79,9 @@ class Regrouper:
     def __init__(self, settings: Settings, sink: str) -> None:
         self._sink, self._own = sink, settings.sinks[sink]
         self._settings = self._own.model_dump(include={"format", "aggregate_id", "hold"})
-        self._readers = {name: Reader(self._own.model_copy(update={"format": name})) for name in SINK_FORMATS}
+        self._readers = {
+            name: RecordReader(self._own.model_copy(update={"format": name})) for name in SINK_FORMATS
+        }
         self._queries = Queries("inbox/regroup", schema=schema_of(settings.database), sink=sql.Literal(sink))
         self._checked: dict[Partition, _Checked] = {}
 

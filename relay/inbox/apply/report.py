@@ -2,8 +2,8 @@
 
 import structlog
 
-from relay.inbox.apply.applier import Outcome
 from relay.inbox.apply.blame import names_of
+from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.consumer.records import Received
 from relay.runtime import metrics
 
@@ -12,7 +12,7 @@ log = structlog.get_logger()
 _LOGGED_EVENTS = 5
 
 
-def report(sink: str, outcome: Outcome, parked: list[Received], waiting: list[Received]) -> None:
+def report(sink: str, outcome: BatchOutcome, parked: list[Received], waiting: list[Received]) -> None:
     if not outcome.count:
         return
     metrics.APPLIED.labels(sink).inc(len(outcome.applied))

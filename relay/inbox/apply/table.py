@@ -8,8 +8,8 @@ from pydantic_core import to_json
 
 from relay.config import Settings
 from relay.formats import load_format
-from relay.inbox.apply.ahead import Ahead
 from relay.inbox.apply.collisions import fingerprint
+from relay.inbox.apply.overlap import Prepacker
 from relay.inbox.consumer.records import Received
 from relay.postgres.arrays import byteas, encoded_texts, integers, texts
 from relay.postgres.catalog import Table
@@ -50,7 +50,7 @@ class Inbox:
         self._queries, self._stores = queries, stores
         self.on_send: Callable[[], None] = lambda: None
         self._pack = byteas if as_bytes else encoded_texts
-        self.packing = Ahead(self._columns)
+        self.prepacker = Prepacker(self._columns)
 
     def _columns(self, events: list[Received]) -> dict[str, object]:
         values = positions(events)
@@ -62,7 +62,7 @@ class Inbox:
 
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
         """Returns the events that are new. Their ids must differ."""
-        values = self.packing.take(events)
+        values = self.prepacker.take(events)
         self.on_send()
         new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))
         if new is None:

@@ -1,26 +1,28 @@
 """A sink's three kinds of transaction: a batch, a round of retries, and a witness's trial."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import psycopg
 
 from relay.config import Settings
 from relay.errors import ConfigError, Unavailable
 from relay.errors.text import describe
-from relay.inbox.apply.applier import Applier, Outcome, StartAgain
-from relay.inbox.apply.blame import Blame, Failure
+from relay.inbox.apply.applier import Applier, StartAgain
+from relay.inbox.apply.blame import AttemptFailure, Blame
 from relay.inbox.apply.calls import CallJournal
 from relay.inbox.apply.collisions import ID_COLLISION
-from relay.inbox.apply.holds import Holds
+from relay.inbox.apply.holds import SinkHolds
+from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.apply.report import report
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.apply.witnesses import Witnesses
-from relay.inbox.consumer.offsets import Position
-from relay.inbox.consumer.records import Reader, Received
-from relay.inbox.handlers.code import Handler, PythonHandler
+from relay.inbox.batch import FetchedBatch
+from relay.inbox.consumer.offsets import SinkPosition
+from relay.inbox.consumer.records import Received, RecordReader
+from relay.inbox.handlers.base import Handler
+from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.setup import open_inbox
 from relay.kafka.cluster import Cluster, Partition, partition_columns
 from relay.postgres.arrays import integers
@@ -35,26 +37,12 @@ class OffsetsMoved(Exception):
 class Undecided(Exception):
     """An event fails and no other succeeds, so for now it is an outage."""
 
-    def __init__(self, suspect: Received, failure: Failure) -> None:
+    def __init__(self, suspect: Received, failure: AttemptFailure) -> None:
         self.suspect, self.cause = suspect, failure.cause
 
 
 class _RollBack(Exception):
     pass
-
-
-@dataclass
-class Batch:
-    """Fetched events, and the stretch of each partition that they come from."""
-
-    events: list[Received]
-    starts: dict[Partition, Position]  # what the database should hold now
-    ends: dict[Partition, int]  # past the last event, and past any transaction marker after it
-    unfetched: Mapping[Partition, int] = field(default_factory=dict)  # where each goes on, if no more fits
-
-    def offsets_after(self, count: int) -> dict[Partition, int]:
-        """Where each partition stands once the first `count` events are done."""
-        return self.ends | {(e.topic, e.partition): e.offset for e in reversed(self.events[count:])}
 
 
 class Transactions:
@@ -64,7 +52,7 @@ class Transactions:
         self._settings, self._name, self._handler = settings, sink, handler
         self._sink = own = settings.sinks[sink]
         self._begin = opening(own.handler_timeout, lock=min(own.handler_timeout / 2, 5))
-        self.reader, self._blame = Reader(own), Blame()
+        self.reader, self._blame = RecordReader(own), Blame()
         self._journal = CallJournal(settings, sink, self._blame)
         self._witnesses = Witnesses(settings, cluster, self.reader, self._blame)
         self._begun_retries: list[bytes] = []
@@ -74,10 +62,10 @@ class Transactions:
         """Raises ConfigError if the sink cannot work on this database."""
         self._queries = sink_queries(self._settings, self._name, open_inbox(conn, self._settings))
         self.applier = Applier(self._sink, self._queries, self.reader, self._handler, self._blame)
-        self._holds = Holds(self._queries, self.reader, self._settings.retry, self._blame)
+        self._holds = SinkHolds(self._queries, self.reader, self._settings.retry, self._blame)
         with conn.atomic(self._begin):
             try:
-                self.applier.inbox.insert(conn, [])
+                self.applier.attempts.inbox.insert(conn, [])
                 self._advance(conn, {})
             except psycopg.ProgrammingError as error:
                 raise ConfigError(
@@ -97,7 +85,9 @@ class Transactions:
         if isinstance(self._handler, PythonHandler):
             self._journal.load(conn)
 
-    def write(self, conn: Connection, batch: Batch, most: int, out_of_time: Callable[[], bool]) -> Outcome:
+    def write(
+        self, conn: Connection, batch: FetchedBatch, most: int, out_of_time: Callable[[], bool]
+    ) -> BatchOutcome:
         """Commits the start of the batch, at most `most` events. Raises Undecided if not even one can be."""
         events, began, examined = self._journal.limit(batch.events[:most]), time.monotonic(), set()
         while True:
@@ -112,8 +102,8 @@ class Transactions:
             examined.add(suspect)
 
     def _write_once(
-        self, conn: Connection, batch: Batch, events: list[Received], out_of_time: Callable[[], bool]
-    ) -> Outcome:
+        self, conn: Connection, batch: FetchedBatch, events: list[Received], out_of_time: Callable[[], bool]
+    ) -> BatchOutcome:
         """One transaction: the dedup records, the effects, the events set aside and the offsets."""
         while True:
             self._journal.begin(conn, events if events and self._blame.may_try(events[0]) else [])
@@ -138,10 +128,10 @@ class Transactions:
         self._committed(outcome, done, stopped)
         return outcome
 
-    def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> Outcome | None:
+    def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> BatchOutcome | None:
         """Tries the holds that are due, at most `most` events. Returns None if none was due."""
         if self._begun_retries:  # they failed, but this process is alive
-            self._holds.put_off(conn, self._begun_retries)
+            self._holds.uncount_retries(conn, self._begun_retries)
             self._begun_retries = []
         due = self._begun_retries = self._holds.begin_retries(conn, most)
         if not due:
@@ -156,7 +146,7 @@ class Transactions:
         self._committed(*retried)
         return retried.outcome
 
-    def _find_witness(self, conn: Connection, suspect: Received, batch: Batch) -> bool:
+    def _find_witness(self, conn: Connection, suspect: Received, batch: FetchedBatch) -> bool:
         """Whether another aggregate's event succeeds. Nothing of it is kept: its offset comes after the suspect's."""
         wanted = self.applier.is_wanted
         for candidate in self._witnesses.candidates(suspect, batch.events, batch.unfetched, wanted):
@@ -172,12 +162,12 @@ class Transactions:
                 return True
         return False
 
-    def _committed(self, outcome: Outcome, done: list[Received], stopped: list[Received]) -> None:
+    def _committed(self, outcome: BatchOutcome, done: list[Received], stopped: list[Received]) -> None:
         waiting = {event for event in stopped if self._blame.must_wait(event)}
         report(self._name, outcome, [event for event in stopped if event not in waiting], list(waiting))
         self._blame.committed(done, outcome.applied)
 
-    def _lock_offsets(self, conn: Connection, starts: dict[Partition, Position]) -> None:
+    def _lock_offsets(self, conn: Connection, starts: dict[Partition, SinkPosition]) -> None:
         rows = conn.run(self._queries["lock_offsets"], **partition_columns(starts))
         if {row[:2]: row[2:] for row in rows} != {p: start[:2] for p, start in starts.items()}:
             raise OffsetsMoved

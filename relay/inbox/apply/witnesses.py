@@ -7,7 +7,7 @@ from contextlib import closing
 
 from relay.config import Settings
 from relay.inbox.apply.blame import Blame
-from relay.inbox.consumer.records import Reader, Received
+from relay.inbox.consumer.records import Received, RecordReader
 from relay.kafka.cluster import Cluster, Partition
 from relay.kafka.scanner import scan
 
@@ -18,7 +18,7 @@ _MOST_REMEMBERED = 200_000
 class Witnesses:
     """One worker's. A candidate is its aggregate's next event, so the handler sees nothing out of order."""
 
-    def __init__(self, settings: Settings, cluster: Cluster, reader: Reader, blame: Blame) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster, reader: RecordReader, blame: Blame) -> None:
         self._settings, self._cluster, self._reader, self._blame = settings, cluster, reader, blame
         self.proven: Received | None = None  # the last that succeeded, which serves until it is applied
         self._scanned_to: dict[Partition, int] = {}
@@ -41,14 +41,14 @@ class Witnesses:
         # At random, because bad events come in runs.
         eligible = [event for event in heads.values() if self._is_eligible(event, suspect)]
         yield from random.sample(eligible, min(len(eligible), 2))
-        if unfetched and (found := self._look_ahead(suspect, heads, unfetched, is_wanted)):
+        if unfetched and (found := self._scan_past_batch(suspect, heads, unfetched, is_wanted)):
             yield found
 
     def _is_eligible(self, event: Received, suspect: Received) -> bool:
         """One that failed too gets its next turn after the suspect has had one."""
         return not event.problem and self._blame.failed_at(event) < self._blame.failed_at(suspect)
 
-    def _look_ahead(
+    def _scan_past_batch(
         self,
         suspect: Received,
         heads: Mapping[bytes, Received],

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,9 +11,10 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
-from relay.inbox.consumer.offsets import MARK, Position, reset_command
+from relay.inbox.batch import FetchedBatch, Written
+from relay.inbox.consumer.offsets import MARK, SinkPosition, reset_command
 from relay.inbox.consumer.protocols import fatal_error, group_properties
-from relay.inbox.consumer.records import Reader, Received
+from relay.inbox.consumer.records import Received, RecordReader
 from relay.kafka.clients import build_client, explain, files_stamp, headers_of
 from relay.kafka.cluster import Partition
 from relay.runtime import metrics
@@ -22,7 +23,9 @@ log = structlog.get_logger()
 
 _FETCH_COUNT = 500
 _LEAVE_TIMEOUT = 5.0
-_DOUBT_PAUSE = 1.0
+_REPOSITION_DELAY = 1.0
+# How long the buffer may stay full before the partitions are paused, so that polling can go on.
+_FULL_BEFORE_PAUSE = 1.0
 _DEFAULTS = {
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,
@@ -41,15 +44,15 @@ _REQUIRED = {
 
 
 @dataclass(eq=False)
-class Reading:
+class Assignment:
     """One assignment of one partition. Until it has a position it is paused, and its records are dropped."""
 
-    position: Position | None = None
-    fetched: int = 0
-    committed: int = -1
-    doubted: bool = False
+    position: SinkPosition | None = None
+    fetched: int = 0  # the next offset to read
+    committed: int = -1  # to the group; -1 if that is not known
+    out_of_range: bool = False  # Kafka said that it does not have the offset
     gap: str | None = None
-    position_after: float = 0.0
+    position_after: float = 0.0  # when to look its position up again, on the monotonic clock
 
 
 class Member:
@@ -60,21 +63,27 @@ class Member:
     """
 
     def __init__(
-        self, settings: Settings, sink: str, worker: int, reader: Reader, before_revoke: Callable[[], None]
+        self,
+        settings: Settings,
+        sink: str,
+        worker: int,
+        reader: RecordReader,
+        before_revoke: Callable[[], None],
     ) -> None:
-        self.readings: dict[Partition, Reading] = {}
+        self.assignments: dict[Partition, Assignment] = {}
         self.buffer: list[Received] = []
         self.buffer_bytes = 0
         self.last_progress = time.monotonic()
         self.has_joined = False
         self.paused = False
+        self._limits = settings.sinks[sink]
         self._sink, self._reader, self._before_revoke = sink, reader, before_revoke
         self._log = log.bind(sink=sink, worker=worker)
         self._properties = group_properties(settings, sink, worker)
         strategy = str(self._properties.get("partition.assignment.strategy", "cooperative"))
         self._incremental = "cooperative" in strategy
         self._failure: Exception | None = None
-        self._complaints: set[int] = set()
+        self._logged_errors: set[int] = set()
         self._topic_ids: dict[str, str] = {}
         self._rebalancing_since: float | None = time.monotonic()
         self._settings, self._stamp = settings, files_stamp(settings)
@@ -86,30 +95,52 @@ class Member:
         self._consumer.subscribe(
             topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
         )
+        self._had_room = time.monotonic()
+
+    def poll(self, wait: float, surplus: float) -> bool:
+        """Fills the buffer up to one batch, less a `surplus` that is still to return. Returns whether records came.
+
+        It calls the client at least once a second, so the sink stays in its group however long the writer takes.
+        """
+        now, fill = time.monotonic(), self._fill() + surplus
+        if fill < 1:
+            self._had_room = now
+        if self.paused and fill < 0.5:
+            self.set_paused(False)
+        elif not self.paused and now - self._had_room > _FULL_BEFORE_PAUSE:
+            self.set_paused(True)
+        if fill >= 1 and not self.paused:
+            time.sleep(wait)
+            return False
+        return self.fetch(wait, self._limits.batch_size - len(self.buffer))
+
+    def _fill(self) -> float:
+        """The buffer's size, in batches."""
+        return max(len(self.buffer) / self._limits.batch_size, self.buffer_bytes / self._limits.batch_bytes)
 
     def fetch(self, wait: float, room: int) -> bool:
         """Waits for the first record only, and takes what else is there. Returns whether anything came."""
         most = min(max(room, 1), _FETCH_COUNT)
         try:
             messages = self._consumer.consume(1, wait) if wait else self._consumer.consume(most, 0)
-            self._take(messages)
+            self._buffer_messages(messages)
             if wait and messages and most > 1:
-                self._take(self._consumer.consume(most - 1, 0))
+                self._buffer_messages(self._consumer.consume(most - 1, 0))
         except KafkaException as error:
             self._failure = self._failure or self._fatal(error.args[0])
         if self._failure:
             raise self._failure
         return bool(messages)
 
-    def _take(self, messages: list[Message]) -> None:
-        read, readings, size = self._reader.read, self.readings, 0
+    def _buffer_messages(self, messages: list[Message]) -> None:
+        read, assignments, size = self._reader.read, self.assignments, 0
         for message in messages:
             if error := message.error():
-                self._notice(message, error)
+                self._on_partition_event(message, error)
                 continue
             topic, partition, offset = message.topic() or "", message.partition() or 0, message.offset() or 0
-            reading = readings.get((topic, partition))
-            if reading is None or reading.position is None or offset < reading.fetched:
+            assignment = assignments.get((topic, partition))
+            if assignment is None or assignment.position is None or offset < assignment.fetched:
                 continue
             try:
                 headers = headers_of(message) or ()
@@ -118,84 +149,148 @@ class Member:
             key, value = message.key(), message.value()
             event = read(topic, partition, offset, message.timestamp()[1], key, value, headers)  # type: ignore[arg-type]
             self.buffer.append(event)
-            reading.fetched = offset + 1
+            assignment.fetched = offset + 1
             size += event.size
         self.buffer_bytes += size
         if size:
             self.last_progress = time.monotonic()
 
-    def _notice(self, message: Message, error: KafkaError) -> None:
+    def _on_partition_event(self, message: Message, error: KafkaError) -> None:
         partition = message.topic() or "", -1 if (number := message.partition()) is None else number
-        reading = self.readings.get(partition)
+        assignment = self.assignments.get(partition)
         if error.code() == KafkaError._PARTITION_EOF:
-            if reading and reading.position:
-                reading.fetched = max(reading.fetched, message.offset() or 0)
+            if assignment and assignment.position:
+                assignment.fetched = max(assignment.fetched, message.offset() or 0)
                 self.last_progress = time.monotonic()
             return
         self._on_error(error)
-        if reading:  # the client may have stopped, or stepped over something that it could not read
+        if assignment:  # the client may have stopped, or stepped over something that it could not read
             self.unposition([partition])
-            reading.doubted |= error.code() == KafkaError._AUTO_OFFSET_RESET
-            reading.position_after = 0 if reading.doubted else time.monotonic() + _DOUBT_PAUSE
+            assignment.out_of_range |= error.code() == KafkaError._AUTO_OFFSET_RESET
+            assignment.position_after = 0 if assignment.out_of_range else time.monotonic() + _REPOSITION_DELAY
 
-    def start_at(self, partition: Partition, position: Position) -> None:
-        reading = self.readings[partition]
+    def positions(self) -> dict[Partition, SinkPosition]:
+        """The offsets that the database should hold, for the partitions that have one."""
+        return {p: a.position for p, a in self.assignments.items() if a.position}
+
+    def unwritten(self) -> dict[Partition, SinkPosition]:
+        """The positions of the partitions that have been read past their stored offset."""
+        return {
+            p: a.position for p, a in self.assignments.items() if a.position and a.fetched > a.position.offset
+        }
+
+    def due_for_position(self) -> dict[Partition, Assignment]:
+        """The partitions whose stored offset should be looked up now."""
+        now = time.monotonic()
+        return {p: a for p, a in self.assignments.items() if a.position is None and a.position_after <= now}
+
+    def awaits_position(self) -> bool:
+        """Whether any partition has no position yet, other than those stopped at a gap."""
+        return any(a.position is None and not a.gap for a in self.assignments.values())
+
+    def defer_positioning(self, asked: Mapping[Partition, Assignment], until: float) -> None:
+        for assignment in asked.values():
+            assignment.position_after = until
+
+    def start(
+        self, asked: Mapping[Partition, Assignment], positions: Mapping[Partition, SinkPosition]
+    ) -> None:
+        """Starts each partition at its position, unless it was revoked after it was asked about."""
+        for partition, assignment in asked.items():
+            if self.assignments.get(partition) is assignment:
+                self.start_at(partition, positions[partition])
+        self.commit()  # at once, so that an operator's reset is honoured only once
+
+    def start_at(self, partition: Partition, position: SinkPosition) -> None:
+        assignment = self.assignments[partition]
         if self._topic_ids.setdefault(partition[0], position.topic_id) != position.topic_id:
             raise KafkaUnavailable(f"topic {partition[0]} was deleted and created again")
         if position.gap:
-            if not reading.gap:
+            if not assignment.gap:
                 topic, number = partition
                 fix = f"stop the sink, then: {reset_command(self._sink, partition)}"
                 self._log.error("retention_gap", topic=topic, partition=number, gap=position.gap, fix=fix)
-            reading.gap, reading.position_after = position.gap, time.monotonic() + 5 * _DOUBT_PAUSE
+            assignment.gap, assignment.position_after = position.gap, time.monotonic() + 5 * _REPOSITION_DELAY
             return
-        if reading.doubted:  # the client has stopped the partition for good, and refuses a seek
+        if assignment.out_of_range:  # the client has stopped the partition for good, and refuses a seek
             raise KafkaUnavailable(
                 f"Kafka: the consumer lost its place in {partition[0]}, and is built again"
             )
         try:
             self._consumer.seek(TopicPartition(*partition, position.offset))
         except KafkaException:  # the client has not started the partition yet
-            reading.position_after = time.monotonic() + 0.1
+            assignment.position_after = time.monotonic() + 0.1
             return
-        reading.position, reading.fetched, reading.committed = position, position.offset, -1
-        reading.gap, self.last_progress = None, time.monotonic()
+        assignment.position, assignment.fetched, assignment.committed = position, position.offset, -1
+        assignment.gap, self.last_progress = None, time.monotonic()
         if not self.paused:
             self._consumer.resume([TopicPartition(*partition)])
 
     def unposition(self, partitions: Iterable[Partition]) -> None:
         dropped = set(partitions)
         for partition in dropped:
-            self.readings[partition].position = None
+            self.assignments[partition].position = None
         self._consumer.pause(_listed(dropped))
         self._drop(dropped)
 
     def set_paused(self, paused: bool) -> None:
         """A pause drops what the client has prefetched. It goes on after the last record that it gave us."""
         self.paused, self.last_progress = paused, time.monotonic()
-        positioned = _listed(partition for partition, reading in self.readings.items() if reading.position)
+        positioned = _listed(
+            partition for partition, assignment in self.assignments.items() if assignment.position
+        )
         (self._consumer.pause if paused else self._consumer.resume)(positioned)
 
-    def put_back(self, events: list[Received]) -> None:
+    def take_batch(self) -> FetchedBatch:
+        """Empties the buffer into a batch. Either `batch_written` or `batch_failed` follows."""
+        starts, fill = self.unwritten(), self._fill()
+        batch = FetchedBatch(self.buffer, starts, {p: self.assignments[p].fetched for p in starts})
+        if fill >= 1:
+            batch.surplus = fill - 1
+            batch.unfetched = {p: a.fetched for p, a in self.assignments.items() if a.position}
+        self.buffer, self.buffer_bytes = [], 0
+        return batch
+
+    def batch_written(self, batch: FetchedBatch, written: Written) -> None:
+        """Advances the positions, and returns the events that were left over to the buffer."""
+        for partition in self._return_to_buffer(batch, written.left):
+            self.assignments[partition].position = batch.starts[partition]._replace(
+                offset=written.offsets[partition]
+            )
+
+    def batch_failed(self, batch: FetchedBatch) -> None:
+        self._return_to_buffer(batch, batch.events)
+
+    def _return_to_buffer(self, batch: FetchedBatch, events: list[Received]) -> set[Partition]:
+        """Leaves out partitions that were revoked or lost their position during the write. Returns the others."""
+        ours = {
+            p
+            for p, start in batch.starts.items()
+            if p in self.assignments and self.assignments[p].position is start
+        }
+        self._prepend([event for event in events if (event.topic, event.partition) in ours])
+        return ours
+
+    def _prepend(self, events: list[Received]) -> None:
         self.buffer[:0] = events
         self.buffer_bytes += sum(event.size for event in events)
 
     def _drop(self, partitions: set[Partition]) -> None:
         kept = [event for event in self.buffer if (event.topic, event.partition) not in partitions]
         self.buffer, self.buffer_bytes = [], 0
-        self.put_back(kept)
+        self._prepend(kept)
 
     def commit(self, *, wait: bool = False) -> None:
         """For Kafka's tools and dashboards. A failure costs nothing, since the database's offsets win."""
-        if self._complaints and files_stamp(self._settings) != self._stamp:
+        if self._logged_errors and files_stamp(self._settings) != self._stamp:
             replaced = KafkaUnavailable("Kafka: a credentials file was replaced, and is read again")
             self._failure = self._failure or replaced
         due = {
-            p: r
-            for p, r in self.readings.items()
-            if r.position and (wait or r.position.offset != r.committed)
+            p: a
+            for p, a in self.assignments.items()
+            if a.position and (wait or a.position.offset != a.committed)
         }
-        offsets = [TopicPartition(*p, r.position.offset, MARK) for p, r in due.items() if r.position]
+        offsets = [TopicPartition(*p, a.position.offset, MARK) for p, a in due.items() if a.position]
         for offset in offsets:
             due[offset.topic, offset.partition].committed = offset.offset
         try:
@@ -212,9 +307,9 @@ class Member:
             with suppress(KafkaException, RuntimeError, SystemError):
                 if commit:
                     self.commit(wait=True)
-                    failed = any(r.position and r.committed < 0 for r in self.readings.values())
+                    failed = any(a.position and a.committed < 0 for a in self.assignments.values())
                     self._log.info("offsets_not_committed" if failed else "offsets_committed")
-                self.readings.clear()
+                self.assignments.clear()
                 self._consumer.close()
 
         self._before_revoke = lambda: None
@@ -226,15 +321,15 @@ class Member:
     def _on_commit(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
         for partition in partitions:
             if (error or partition.error) and (
-                reading := self.readings.get((partition.topic, partition.partition))
+                assignment := self.assignments.get((partition.topic, partition.partition))
             ):
-                reading.committed = -1
+                assignment.committed = -1
 
     def _on_error(self, error: KafkaError) -> None:
         if error.fatal() or error.code() == KafkaError._FATAL:
             self._failure = self._failure or self._fatal(error)
-        elif error.code() not in self._complaints and error.code() != KafkaError._AUTO_OFFSET_RESET:
-            self._complaints.add(error.code())
+        elif error.code() not in self._logged_errors and error.code() != KafkaError._AUTO_OFFSET_RESET:
+            self._logged_errors.add(error.code())
             self._log.warning("kafka_error", error=explain(error))
 
     def _fatal(self, error: KafkaError) -> Exception:
@@ -251,13 +346,13 @@ class Member:
             (consumer.incremental_assign if self._incremental else consumer.assign)(start)
         except Exception as error:
             self._failure = KafkaUnavailable(f"Kafka: {error}")
-        self.readings.update({(p.topic, p.partition): Reading() for p in assigned})
+        self.assignments.update({(p.topic, p.partition): Assignment() for p in assigned})
         self.has_joined, self.last_progress = True, time.monotonic()
         metrics.REBALANCES.labels(self._sink).inc()
         if self._rebalancing_since is not None:
             metrics.REBALANCE_TIME.observe(self._sink, [time.monotonic() - self._rebalancing_since])
         self._rebalancing_since = None
-        self._log.info("assigned", partitions=_named(assigned), total=len(self.readings))
+        self._log.info("assigned", partitions=_named(assigned), total=len(self.assignments))
 
     def _on_revoke(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
         try:
@@ -265,21 +360,21 @@ class Member:
             self.commit(wait=True)
         except Exception as error:
             self._failure = error
-        self._give_up(revoked, "revoked")
+        self._unassign(revoked, "revoked")
 
     def _on_lost(self, consumer: Consumer, lost: list[TopicPartition]) -> None:
-        self._give_up(lost, "lost")
+        self._unassign(lost, "lost")
 
-    def _give_up(self, given: list[TopicPartition], how: str) -> None:
+    def _unassign(self, given: list[TopicPartition], how: str) -> None:
         partitions = {(p.topic, p.partition) for p in given}
         for partition in partitions:
-            if reading := self.readings.pop(partition, None):
-                reading.position = None
+            if assignment := self.assignments.pop(partition, None):
+                assignment.position = None
         self._drop(partitions)
         # Under the consumer protocol, no assignment need follow.
-        if "group.protocol" not in self._properties or not self.readings:
+        if "group.protocol" not in self._properties or not self.assignments:
             self._rebalancing_since = self._rebalancing_since or time.monotonic()
-        self._log.info(how, partitions=_named(given), total=len(self.readings))
+        self._log.info(how, partitions=_named(given), total=len(self.assignments))
 
 
 def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:

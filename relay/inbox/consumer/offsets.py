@@ -25,7 +25,7 @@ log = structlog.get_logger()
 MARK = "outbox-relay"
 
 
-class Position(NamedTuple):
+class SinkPosition(NamedTuple):
     topic_id: str
     offset: int
     pruned_below: int = 0
@@ -64,9 +64,10 @@ class Offsets:
         self.jumps = Jumps(settings, sink)
         self.awaited_topics: set[str] = set()
 
-    def stored(self, conn: Connection) -> dict[Partition, Position]:
+    def stored(self, conn: Connection) -> dict[Partition, SinkPosition]:
         return {
-            (topic, number): Position(*rest) for topic, number, *rest in conn.run(self._queries["offsets"])
+            (topic, number): SinkPosition(*rest)
+            for topic, number, *rest in conn.run(self._queries["offsets"])
         }
 
     def store(self, conn: Connection, partition: Partition, topic_id: str, offset: int) -> None:
@@ -85,8 +86,8 @@ class Offsets:
         conn.run(self._positioning["own"], **partition_columns([partition]))
 
     def position(
-        self, conn: Connection, partitions: Collection[Partition], doubted: Collection[Partition]
-    ) -> dict[Partition, Position]:
+        self, conn: Connection, partitions: Collection[Partition], out_of_range: Collection[Partition]
+    ) -> dict[Partition, SinkPosition]:
         """Stores where each partition starts. For the `doubted`, it also looks whether that offset still exists.
 
         It also brings the partitions' holds in line with the settings, and raises Refusal if it cannot.
@@ -101,29 +102,31 @@ class Offsets:
         # Kafka is asked outside the transaction, and only about topics that are new to the sink.
         stored = self.stored(conn)
         new = {name: info for name, info in topics.items() if (name, 0) not in stored}
-        seeds = {
-            p: offset for name, info in new.items() for p, offset in self._seeds(name, info, group).items()
+        initial = {
+            p: offset
+            for name, info in new.items()
+            for p, offset in self._initial_offsets(name, info, group).items()
         }
-        suspects = {p: stored[p] for p in doubted if p in stored and not stored[p].gap}
-        low = self._cluster.start_offsets(suspects)
-        high = self._cluster.end_offsets(suspects, committed=False)
+        to_verify = {p: stored[p] for p in out_of_range if p in stored and not stored[p].gap}
+        low = self._cluster.start_offsets(to_verify)
+        high = self._cluster.end_offsets(to_verify, committed=False)
 
         with conn.atomic(opening(self._settings.database.timeout)):
             conn.run(self._queries["take_positioning_turn"])
             # A batch of the last owner may still be running: a jump counts from where that ends.
             conn.run(self._positioning["lock"], **partition_columns(partitions))
             stored = self.stored(conn)
-            seeds = {p: offset for p, offset in seeds.items() if p not in stored}
-            for partition, offset in sorted(seeds.items()):
+            initial = {p: offset for p, offset in initial.items() if p not in stored}
+            for partition, offset in sorted(initial.items()):
                 self.store(conn, partition, topics[partition[0]].id, offset)
-            taken_over = [p for p in seeds if self.takes_over(p[0], group)]
+            taken_over = [p for p in initial if self.takes_over(p[0], group)]
             conn.run(self._positioning["inherit"], **partition_columns(taken_over))
             inherited = self.inherited(conn)
             for partition in sorted(partitions):
                 topic_id, old = topics[partition[0]].id, stored.get(partition)
                 if old is None or old.topic_id != topic_id:
                     # Without a seed, it is a partition added later, or of a topic created again.
-                    old = Position(topic_id, seeds.get(partition, 0))
+                    old = SinkPosition(topic_id, initial.get(partition, 0))
                     self.store(conn, partition, topic_id, old.offset)
                     self.jumps.forget(conn, partition)
                 if (committed := group.get(partition)) and is_foreign(committed):
@@ -137,7 +140,7 @@ class Offsets:
             Regrouper(self._settings, self._sink).run(conn, partitions)
             stored = self.stored(conn)
             # Only a new offset clears a gap: an end that grows past the stored offset does not close it.
-            for partition, position in suspects.items():
+            for partition, position in to_verify.items():
                 gap = find_gap(position.offset, low[partition], high[partition])
                 if gap and stored.get(partition) == position:
                     conn.run(self._queries["set_gap"], topic=partition[0], partition=partition[1], gap=gap)
@@ -159,7 +162,7 @@ class Offsets:
         commits = [committed for (name, _), committed in group.items() if name == topic]
         return bool(commits) and all(map(is_foreign, commits)) and topic not in self.awaited_topics
 
-    def _seeds(
+    def _initial_offsets(
         self, topic: str, info: TopicInfo, group: dict[Partition, TopicPartition]
     ) -> dict[Partition, int]:
         """Every partition gets its offset at once, so one without an offset is one that was added later."""
@@ -173,19 +176,21 @@ class Offsets:
                 f"`relay offsets reset {self._sink} --topic {topic} --to-earliest` (or --to-latest, "
                 "--to-datetime)."
             )
-        seeds = (self._cluster.end_offsets if start == "latest" else self._cluster.start_offsets)(partitions)
+        initial = (self._cluster.end_offsets if start == "latest" else self._cluster.start_offsets)(
+            partitions
+        )
         if self.takes_over(topic, group):
-            seeds |= {p: group[p].offset for p in partitions if p in group}
-        return seeds
+            initial |= {p: group[p].offset for p in partitions if p in group}
+        return initial
 
     def _take_over(
-        self, conn: Connection, partition: Partition, topic_id: str, old: Position | None, offset: int
+        self, conn: Connection, partition: Partition, topic_id: str, old: SinkPosition | None, offset: int
     ) -> None:
         self.store(conn, partition, topic_id, offset)
         if old is None or old.offset != offset:
             log.info("group_offset_honoured", **self._where(partition, offset), stored=old and old.offset)
 
-    def _honour(self, conn: Connection, partition: Partition, old: Position, offset: int) -> None:
+    def _honour(self, conn: Connection, partition: Partition, old: SinkPosition, offset: int) -> None:
         self.store(conn, partition, old.topic_id, offset)
         jump, where = self.jumps.record(conn, partition, old.offset, offset), self._where(partition, offset)
         if offset > old.offset:
@@ -200,7 +205,7 @@ class Offsets:
         elif offset < old.offset:
             log.info("group_offset_honoured", **where, stored=old.offset)
 
-    def _ignore(self, partition: Partition, old: Position, committed: TopicPartition) -> None:
+    def _ignore(self, partition: Partition, old: SinkPosition, committed: TopicPartition) -> None:
         if committed.offset in (old.offset, self._ignored.get(partition)):
             return
         self._ignored[partition] = committed.offset

@@ -52,7 +52,7 @@ def lone_digest(event_id: str) -> bytes:
     return sha256(f"\0{event_id}".encode()).digest()
 
 
-class Reader:
+class RecordReader:
     def __init__(self, settings: SinkSettings) -> None:
         self._settings = settings
         self.format = load_format(settings.format)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relay.inbox.consumer.records import Received
-from relay.inbox.handlers.code import CALLS, HANDLER_CALL, HandlerInterrupted
+from relay.inbox.handlers.usercode import CALLS, HANDLER_CALL, HandlerInterrupted
 from relay.postgres.connection import Connection
 
 # With this many threads blocked, no more are given up: the health check fails, and the process is restarted.

@@ -11,9 +11,9 @@ from relay.config import UpsertSettings
 from relay.errors import ConfigError
 from relay.errors.text import describe
 from relay.formats import Format, jsontext
-from relay.inbox.apply.ahead import Ahead
+from relay.inbox.apply.overlap import Prepacker
 from relay.inbox.consumer.records import Received
-from relay.inbox.handlers.code import Handled
+from relay.inbox.handlers.base import Handled
 from relay.inbox.handlers.sources import FIELDS, Target, check_source, part, sent_events
 from relay.postgres.catalog import Table, has_unique_key, require_table
 from relay.postgres.connection import Connection
@@ -26,13 +26,13 @@ class _Raced(Exception):
     """Another transaction changed a row between the statement's reading and its writing."""
 
 
-class _Statement:
+class _BatchStatement:
     def __init__(self, query: bytes, fields: list[str]) -> None:
         self.query, self.fields = query, fields
-        self.packing = Ahead(lambda events: [FIELDS[field][1](events) for field in fields])
+        self.prepacker = Prepacker(lambda events: [FIELDS[field][1](events) for field in fields])
 
     def run(self, conn: Connection, events: list[Received]) -> tuple[Any, ...]:
-        return psycopg.RawCursor(conn).execute(self.query, self.packing.take(events)).fetchall()[0]
+        return psycopg.RawCursor(conn).execute(self.query, self.prepacker.take(events)).fetchall()[0]
 
 
 def _all(tests: list[sql.Composable]) -> sql.Composable:
@@ -103,8 +103,9 @@ class UpsertHandler:
                     f"{self._setting}.columns: {column.name!r} is NOT NULL with no default. Give it a source."
                 )
 
-    def expect(self, events: list[Received]) -> None:
-        self._upsert.packing.expect(events)
+    @property
+    def prepacker(self) -> Prepacker[Any]:
+        return self._upsert.prepacker
 
     def check_payload(self, event: Received) -> None:
         if event.raw is not None and not self._as_bytes:
@@ -123,7 +124,7 @@ class UpsertHandler:
             stale = self._write(conn, events, self._locking_upsert)
         return Handled(len(events), stale)
 
-    def _write(self, conn: Connection, events: list[Received], upsert: _Statement) -> int:
+    def _write(self, conn: Connection, events: list[Received], upsert: _BatchStatement) -> int:
         """Returns how many events were stale."""
         stale = 0
         for rows, tombstones in self._in_phases(conn, events):
@@ -167,7 +168,7 @@ class UpsertHandler:
 
     def _upsert_statement(
         self, table: Table, defaults: dict[str, str | None], *, locking: bool
-    ) -> _Statement:
+    ) -> _BatchStatement:
         version, keys = self._version, commas([target.name for target in self._keys])
         others = [target for target in self._targets if target not in self._keys]
         stored_version = sql.Identifier("t", version.column.name) if version else sql.SQL("NULL::integer")
@@ -206,21 +207,21 @@ class UpsertHandler:
             columns=commas([target.column.identifier for target in self._targets]),
             new_values=commas([given_or(target, default(target)) for target in self._targets]),
         )
-        return _Statement(statement.as_bytes(), _fields_of(self._targets))
+        return _BatchStatement(statement.as_bytes(), _fields_of(self._targets))
 
-    def _delete_statement(self, table: Table) -> _Statement:
+    def _delete_statement(self, table: Table) -> _BatchStatement:
         version = self._version
         targets = [*self._tombstone_keys, *filter(None, [version])]
         grows = part("grows", name=version.name, column=version.column.identifier) if version else _all([])
         incoming = self._incoming(targets, self._tombstone_keys)
         statement = part("delete", **self._matching(table), incoming=incoming, grows=grows)
-        return _Statement(statement.as_bytes(), _fields_of(targets))
+        return _BatchStatement(statement.as_bytes(), _fields_of(targets))
 
-    def _phases_statement(self) -> _Statement:
+    def _phases_statement(self) -> _BatchStatement:
         """Only PostgreSQL knows which keys are equal: 7 and 007 are, in a bigint column."""
         fields = ["tombstone", *_fields_of([*self._keys, *self._tombstone_keys])]
         keys = [
             part("either_key", of_tombstone=of_tombstone.typed, of_row=of_row.typed)
             for of_tombstone, of_row in zip(self._tombstone_keys, self._keys, strict=True)
         ]
-        return _Statement(part("phases", sent=sent_events(fields), keys=commas(keys)).as_bytes(), fields)
+        return _BatchStatement(part("phases", sent=sent_events(fields), keys=commas(keys)).as_bytes(), fields)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from itertools import combinations, product
 
 from relay.config import SinkSettings
-from relay.inbox.consumer.records import Reader
+from relay.inbox.consumer.records import RecordReader
 from tests.inbox.harness import record
 
 
@@ -85,7 +85,7 @@ def test_a_cloudevent_with_an_id_header_needs_no_content_type(new_sink):
 
 def test_the_short_way_through_the_reader_gives_what_the_long_way_does():
     names = ["eventType", "ce_type", "ce_id", "ce_source", "ce_traceparent", "ce_tracestate", "content-type"]
-    reader, thorough = Reader(SinkSettings()), Reader(SinkSettings(aggregate_id="header.absent"))
+    reader, thorough = RecordReader(SinkSettings()), RecordReader(SinkSettings(aggregate_id="header.absent"))
     for count, value in product(range(len(names) + 1), [b"{}", b"", None]):
         for chosen in combinations(names, count):
             parts = ("orders", 0, 0, 0, b"A", value, [(name, name.encode()) for name in ("id", *chosen)])

@@ -6,8 +6,9 @@ import pytest
 
 from relay.errors import Refusal
 from relay.inbox.apply.regroup import Regrouper
-from relay.inbox.apply.writer import Batch, Writer
-from relay.inbox.handlers.code import PythonHandler
+from relay.inbox.apply.writer import Writer
+from relay.inbox.batch import FetchedBatch
+from relay.inbox.handlers.python import PythonHandler
 from relay.kafka.cluster import Cluster
 from tests.inbox.consumer.test_rewinds import settings_of
 
@@ -31,8 +32,8 @@ class Restarts:
             first = starts[key].offset
             events = [writer.reader.read(*key, first + n, 0, *record) for n, record in enumerate(records)]
             if events:
-                writer.write(Batch(events, starts, {key: first + len(events)}))
-            while writer.look_after({}):
+                writer.write(FetchedBatch(events, starts, {key: first + len(events)}))
+            while writer.retry_holds({}):
                 pass
 
     def mend(self, **own):

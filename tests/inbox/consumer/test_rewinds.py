@@ -8,12 +8,12 @@ from confluent_kafka import TopicPartition
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, Unavailable
-from relay.inbox.apply.transactions import Batch
 from relay.inbox.apply.writer import Writer
+from relay.inbox.batch import FetchedBatch
 from relay.inbox.consumer.member import Member
-from relay.inbox.consumer.offsets import Position
-from relay.inbox.consumer.records import Reader
-from relay.inbox.handlers.code import PythonHandler
+from relay.inbox.consumer.offsets import SinkPosition
+from relay.inbox.consumer.records import RecordReader
+from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.sink import Sink
 from relay.kafka.cluster import Cluster
 from relay.runtime.supervisor import Supervisor
@@ -38,19 +38,19 @@ def test_a_pause_after_a_seek_back_skips_nothing(new_scene):
     scene = new_scene(partitions=1)
     scene.send(10)
     settings, partition = settings_of(scene), (scene.topic, 0)
-    member = Member(settings, scene.name, 1, Reader(settings.sinks[scene.name]), lambda: None)
+    member = Member(settings, scene.name, 1, RecordReader(settings.sinks[scene.name]), lambda: None)
     try:
-        repeat(lambda: member.fetch(0.05, 100), lambda: member.readings)
-        reading = member.readings[partition]
-        repeat(lambda: member.start_at(partition, Position("id", 0)), lambda: reading.position)
-        repeat(lambda: member.fetch(0.05, 100), lambda: reading.fetched == 10)
+        repeat(lambda: member.fetch(0.05, 100), lambda: member.assignments)
+        assignment = member.assignments[partition]
+        repeat(lambda: member.start_at(partition, SinkPosition("id", 0)), lambda: assignment.position)
+        repeat(lambda: member.fetch(0.05, 100), lambda: assignment.fetched == 10)
 
         member.unposition([partition])
         scene.send(5)
-        member.start_at(partition, Position("id", 3))
+        member.start_at(partition, SinkPosition("id", 3))
         member.set_paused(True)
         member.set_paused(False)
-        repeat(lambda: member.fetch(0.05, 100), lambda: reading.fetched == 15)
+        repeat(lambda: member.fetch(0.05, 100), lambda: assignment.fetched == 15)
         assert [event.offset for event in member.buffer] == list(range(3, 15))
     finally:
         member.leave(commit=False)
@@ -71,8 +71,8 @@ def test_a_consumer_that_ran_out_of_range_is_built_again_once_the_offset_is_mend
     scene.commit_as_operator({0: 2})
     for deletion in scene.topics.admin.delete_records([TopicPartition(scene.topic, 0, 5)]).values():
         deletion.result(60)
-    monkeypatch.setattr("relay.inbox.consumer.member._DOUBT_PAUSE", 0.05)
-    repeat(stepped.step, lambda: any(reading.gap for reading in stepped.member.readings.values()))
+    monkeypatch.setattr("relay.inbox.consumer.member._REPOSITION_DELAY", 0.05)
+    repeat(stepped.step, lambda: any(assignment.gap for assignment in stepped.member.assignments.values()))
 
     monkeypatch.setattr(Cluster, "group_offsets", lambda *_: {})  # offset 2 may not be marked as honoured yet
     scene.database.execute("UPDATE relay.offsets SET next_offset = 5, gap = NULL WHERE partition = 0")
@@ -84,10 +84,10 @@ def test_a_consumer_that_ran_out_of_range_is_built_again_once_the_offset_is_mend
 
 
 def test_a_partition_that_cannot_be_positioned_lets_the_others_work(scene, stepped, monkeypatch):
-    repeat(stepped.step, lambda: sum(bool(r.position) for r in stepped.member.readings.values()) == 3)
+    repeat(stepped.step, lambda: sum(bool(r.position) for r in stepped.member.assignments.values()) == 3)
     refusals = []
 
-    def refuse(_writer, partitions, _doubted):
+    def refuse(_writer, partitions, _out_of_range):
         refusals.append(partitions)
         raise KafkaUnavailable("no leader")
 
@@ -108,7 +108,9 @@ def test_a_batch_that_times_out_is_tried_again_smaller(scene):
     events = [writer.reader.read(*partition, n, 0, b"A", b"{}", [("id", b"%d" % n)]) for n in range(20)]
     try:
         while events:
-            events = writer.write(Batch(events, writer.position([partition], []), {partition: 20})).left
+            events = writer.write(
+                FetchedBatch(events, writer.position([partition], []), {partition: 20})
+            ).left
     finally:
         writer.close()
     assert scene.database.column("SELECT kafka_offset FROM inbox_events ORDER BY id") == list(range(20))
@@ -129,13 +131,13 @@ def test_held_events_that_fail_together_are_released_in_smaller_lots(scene):
     writer = Writer(settings, scene.name, handler, Cluster(settings), batch_time=60)
     events = [writer.reader.read(*partition, n, 0, b"A", b"{}", [("id", b"%d" % n)]) for n in range(20)]
     try:
-        writer.write(Batch(events, writer.position([partition], []), {partition: 20}))
+        writer.write(FetchedBatch(events, writer.position([partition], []), {partition: 20}))
         assert scene.database.value("SELECT count(*) FROM relay.sink_events") == 20
         mended = True
         scene.database.execute("UPDATE relay.sink_holds SET retry_at = now()")
         for _ in range(50):
             with suppress(Unavailable):
-                writer.look_after({})
+                writer.retry_holds({})
     finally:
         writer.close()
     assert scene.database.column("SELECT kafka_offset FROM inbox_events ORDER BY id") == list(range(20))

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from relay.inbox import service
-from relay.inbox.consumer.member import Reading
-from relay.inbox.consumer.offsets import Position
+from relay.inbox import monitors
+from relay.inbox.consumer.member import Assignment
+from relay.inbox.consumer.offsets import SinkPosition
 
 STILL, MOVING = ("topic", 0), ("topic", 1)
 
@@ -18,16 +18,16 @@ def test_the_wait_counts_from_when_there_was_something_to_read(
     monkeypatch, others_move, paused, stalled_after
 ):
     now = 0
-    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: now))
-    readings = {partition: Reading(Position("id", 5), fetched=5) for partition in (STILL, MOVING)}
-    member = SimpleNamespace(readings=readings, paused=paused, has_joined=True, last_progress=0)
+    monkeypatch.setattr(monitors, "time", SimpleNamespace(monotonic=lambda: now))
+    assignments = {partition: Assignment(SinkPosition("id", 5), fetched=5) for partition in (STILL, MOVING)}
+    member = SimpleNamespace(assignments=assignments, paused=paused, has_joined=True, last_progress=0)
     worker = SimpleNamespace(stalled=False)
-    watch = service._LagWatch("sink", [worker], None)
+    watch = monitors.LagMonitor("sink", [worker], None)
 
     idle_until, found = 3600, None
     for now in range(0, idle_until + 600, 2):
         if others_move:
-            readings[MOVING].fetched, member.last_progress = now, now
+            assignments[MOVING].fetched, member.last_progress = now, now
         watch._find_stalls([(worker, member)], {STILL: 5 if now < idle_until else 6, MOVING: 5})
         if worker.stalled:
             found = now - idle_until

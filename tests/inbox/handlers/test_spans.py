@@ -70,6 +70,6 @@ def test_a_batch_has_one_span_with_a_link_for_each_event(new_sink, spans, handle
 
 def test_without_the_extra_the_setting_is_refused_with_the_fix(new_sink, monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    monkeypatch.delitem(sys.modules, "relay.inbox.spans", raising=False)
+    monkeypatch.delitem(sys.modules, "relay.inbox.handlers.spans", raising=False)
     with pytest.raises(ConfigError, match=r"outbox-relay\[otel\]"):
         new_sink(spans=True)
