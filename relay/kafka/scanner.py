@@ -11,7 +11,7 @@ from relay.config import Settings, SinkSettings
 from relay.errors import KafkaUnavailable
 from relay.formats import load_format, unwrap_key
 from relay.formats.text import as_text
-from relay.inbox.consumer.records import Reader, Received
+from relay.inbox.consumer.records import Received, RecordReader
 from relay.kafka.clients import build_client, explain, headers_of
 from relay.kafka.cluster import Cluster, Partition
 
@@ -32,7 +32,7 @@ _REQUIRED = {
     "fetch.queue.backoff.ms": 10,
     "fetch.wait.max.ms": 50,
 }
-_PLAIN = Reader(SinkSettings())
+_PLAIN = RecordReader(SinkSettings())
 
 
 def offsets_at(cluster: Cluster, ends: Mapping[Partition, int], moment: datetime) -> dict[Partition, int]:
@@ -87,7 +87,7 @@ def as_read_by(sink: SinkSettings, record: Received) -> Received:
     if not (sink.event_id or sink.aggregate_id) and load_format(sink.format).is_plain:
         return record
     position = (record.topic, record.partition, record.offset, record.timestamp)
-    return Reader(sink).read(*position, record.key, record.value, record.raw_headers)
+    return RecordReader(sink).read(*position, record.key, record.value, record.raw_headers)
 
 
 def unwrapped_key(record: Received) -> str | None:

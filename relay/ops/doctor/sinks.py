@@ -5,7 +5,7 @@ import re
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.inbox.consumer.protocols import group_properties
-from relay.inbox.handlers.code import Handler
+from relay.inbox.handlers.base import Handler
 from relay.inbox.service import build_handler
 from relay.inbox.setup import inbox_steps, open_inbox
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
