@@ -1,3 +1,5 @@
+"""The event that a sink's handler receives."""
+
 import json
 from dataclasses import dataclass, field
 from datetime import UTC, datetime

@@ -51,6 +51,8 @@ class Section(BaseModel):
 
 
 class DatabaseSettings(Section):
+    """`[database]`: how to reach PostgreSQL, and the schema of the relay's own tables."""
+
     url: SecretStr | None = None
     url_file: File | None = None
     password_file: File | None = None
@@ -60,6 +62,8 @@ class DatabaseSettings(Section):
 
 
 class KafkaSettings(Section):
+    """`[kafka]`: the brokers, and the properties that every client gets."""
+
     brokers: Addresses = ""
     properties: dict[str, Text] = Field(default={}, repr=False)
     property_files: dict[str, File] = {}
@@ -83,7 +87,7 @@ class KafkaSettings(Section):
 
 
 class OutboxColumns(Section):
-    """The table's name for each of ours. An empty name says that the table has no such column."""
+    """`[outbox.columns]`: the table's name for each column. An empty name means that it has no such column."""
 
     id: str = "id"
     event_id: str = "event_id"
@@ -98,6 +102,8 @@ class OutboxColumns(Section):
 
 
 class OutboxSettings(Section):
+    """`[outbox]`: the table that is published, and how its rows become records."""
+
     enabled: bool = True
     table: str = "outbox"
     columns: OutboxColumns = OutboxColumns()
@@ -123,10 +129,14 @@ class OutboxSettings(Section):
 
 
 class InboxSettings(Section):
+    """`[inbox]`: the table in which sinks record the events that they have applied."""
+
     table: str = "inbox_events"
 
 
 class UpsertSettings(Section):
+    """`[sinks.NAME.upsert]`: a read model's table, and the source of each column."""
+
     table: str
     key: Names = Field(min_length=1)
     version: str | None = None
@@ -141,6 +151,8 @@ class UpsertSettings(Section):
 
 
 class SinkSettings(Section):
+    """`[sinks.NAME]`: one sink's topics, handler, group membership and batch limits."""
+
     topics: Topics = []
     group: str | None = None
     format: SinkFormat = "json"
@@ -178,29 +190,41 @@ class SinkSettings(Section):
 
 
 class SagaSettings(Section):
+    """`[sagas]`: how long finished sagas are kept."""
+
     retention: Retention | None = None
 
 
 class RetrySettings(Section):
+    """`[retry]`: how often and how soon a parked event is tried again."""
+
     attempts: int = Field(default=8, ge=1)
     backoff: Duration = 2
     max_backoff: Duration = 300
 
 
 class HttpSettings(Section):
+    """`[http]`: where the health checks and metrics are served."""
+
     listen: Listen = DEFAULT_LISTEN
 
 
 class DaemonSettings(Section):
+    """`[daemon]`: how long a stop may take."""
+
     grace: Timeout = 20
 
 
 class LogSettings(Section):
+    """`[log]`: the level and format of log lines."""
+
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["auto", "json", "text"] = "auto"
 
 
 class Settings(Section):
+    """All settings, with one field for each table of the file."""
+
     database: DatabaseSettings = DatabaseSettings()
     kafka: KafkaSettings = KafkaSettings()
     outbox: OutboxSettings = OutboxSettings()

@@ -1,4 +1,4 @@
-"""A column's value, byte for byte as Debezium and Kafka Connect's JSON converter write it."""
+"""Kafka Connect's JSON converter: values and keys byte for byte as Debezium writes them."""
 
 import base64
 import json
@@ -112,7 +112,7 @@ def _base64(value: bytes) -> bytes:
 
 
 def _unwrap(raw: bytes | None) -> bytes | None:
-    """What Kafka Connect's JSON converter was given. Debezium gives it a JSON payload as a string."""
+    """The content of a value that the JSON converter wrote. Debezium writes a JSON payload as a string."""
     if raw is None:
         return None
     text = raw.decode().strip()
@@ -125,12 +125,12 @@ def _unwrap(raw: bytes | None) -> bytes | None:
 
 
 def _is_schema(text: str) -> bool:
-    """Without schemas, an expanded payload may have members of the envelope's names."""
+    """Whether this is a Connect schema, and not a payload's own member that happens to be called "schema"."""
     return text == "null" or {"type", "optional"} <= members(text).keys()
 
 
 def _unwrap_key(key: bytes | None) -> bytes | None:
-    """Keys often have the string converter when values have the JSON one."""
+    """Also accepts a bare key: connectors often use the string converter for keys."""
     try:
         return _unwrap(key) if key and key.startswith((b'"', b"{")) else key
     except (ValueError, RecursionError):

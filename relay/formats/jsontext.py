@@ -1,4 +1,4 @@
-"""Takes JSON apart as text, so that numbers keep every digit."""
+"""Checks JSON and takes it apart as text, so that numbers keep every digit."""
 
 import json
 import re
@@ -51,6 +51,7 @@ def not_json(error: BaseException) -> BadEvent:
 
 
 def field(raw: bytes, path: list[str]) -> str | None:
+    """The value at a path in a JSON document, as text. None if it is null or absent."""
     text = raw.decode()
     for name in path:
         text = members(text).get(name, "null")

@@ -6,7 +6,10 @@ _LOOKS_ESCAPED = re.compile(r"\\x([0-9a-f]{2})+")
 
 
 def as_text(value: bytes | str | None) -> str | None:
-    """What PostgreSQL's text cannot hold becomes \\x and hex. So does text like that, to keep the two apart."""
+    """Returns valid text as it is, and anything that PostgreSQL cannot store as \\x and hex.
+
+    Text that already looks like that is escaped too, so two different values never give the same result.
+    """
     if value is None:
         return None
     raw = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")

@@ -11,7 +11,7 @@ from relay.kafka.cluster import Partition
 
 @dataclass
 class FetchedBatch:
-    """Fetched events, and the stretch of each partition that they come from."""
+    """Fetched events, and the range of offsets in each partition that they come from."""
 
     events: list[Received]
     starts: dict[Partition, SinkPosition]  # what the database should hold now

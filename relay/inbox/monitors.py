@@ -20,7 +20,7 @@ _JOIN_STALL = 360.0
 
 
 class WorkerGauges:
-    """Needs neither server, so these keep moving in an outage."""
+    """Sets the gauges that come from the workers' memory. It needs neither server, so it works in an outage."""
 
     def __init__(self, sink: str, workers: list[Sink]) -> None:
         self.name = f"sink-{sink}-gauges"
@@ -49,15 +49,16 @@ class WorkerGauges:
 
 
 class LagMonitor:
-    """Asks the brokers for the ends, because the client's own idea of them freezes while it is paused."""
+    """Measures each partition's lag, and finds stalled consumers.
+
+    It asks the brokers for the end offsets, because the client does not update its own while it is paused.
+    """
 
     def __init__(self, sink: str, workers: list[Sink], cluster: Cluster) -> None:
         self.name = f"sink-{sink}-lag"
         self._sink, self._workers, self._cluster = sink, workers, cluster
         self._reported: set[Partition] = set()
-        self._behind: dict[
-            tuple[Assignment, int], float
-        ] = {}  # since when it has been behind, at that offset
+        self._behind: dict[tuple[Assignment, int], float] = {}  # when it was first seen behind at that offset
         self._reachable_since = time.monotonic()
 
     def step(self) -> float:
@@ -77,7 +78,7 @@ class LagMonitor:
         return _LAG_INTERVAL
 
     def _find_stalls(self, members: list[tuple[Sink, Member]], ends: dict[Partition, int]) -> None:
-        """A quiet client is stalled only from when it had something to read."""
+        """Marks each worker whose consumer has delivered nothing for too long although records were waiting."""
         now, before, self._behind = time.monotonic(), self._behind, {}
         for worker, member in members:
             behind = {
@@ -99,6 +100,8 @@ class LagMonitor:
 
 
 class HoldMonitor:
+    """Sets the gauges of parked, held, waiting and skipped events, from the database."""
+
     def __init__(self, settings: Settings, sink: str, workers: list[Sink], offsets: Offsets) -> None:
         self.name = f"sink-{sink}-holds"
         self._offsets = offsets
@@ -107,7 +110,7 @@ class HoldMonitor:
 
     def step(self) -> float:
         if not any(worker.member for worker in self._workers):
-            return 0.2  # a worker says what is wrong with the database
+            return 0.2  # no worker has connected yet, and they report why
         holds = count_holds(self._link.conn, self._queries)
         metrics.set_holds("sink", self._sink, holds.parked, holds.held, holds.oldest_age)
         metrics.SINK_WAITING.labels(self._sink).set(holds.waiting)

@@ -1,4 +1,4 @@
-"""A sink as a whole: its handler, its workers, and the loops that measure them."""
+"""Builds a sink: its handler, its workers, and the loops that measure them."""
 
 import time
 from threading import Event
@@ -22,11 +22,12 @@ from relay.postgres.migrations import schema_of
 from relay.runtime import metrics
 from relay.runtime.loop import Loop
 
-# How long a drain that has nothing else to do gives waiting aggregates: two retries each.
+# How long an otherwise finished drain waits for aggregates in an outage: enough for two retries each.
 _DRAIN_TIMEOUT = 10.0
 
 
 def build_handler(settings: Settings, sink: str) -> Handler | None:
+    """The handler that the settings name, or None for a sink that only stores its events."""
     own, prefix = settings.sinks[sink], f"sinks.{sink}"
     wire_format = load_format(own.format)
     if own.python:
@@ -43,6 +44,8 @@ def build_handler(settings: Settings, sink: str) -> Handler | None:
 
 
 class SinkService:
+    """All the loops of one sink, as the supervisor runs them."""
+
     linger = 0.0
 
     def __init__(
@@ -51,7 +54,7 @@ class SinkService:
         """`handler` takes the place of the one in the settings."""
         own = settings.sinks[sink]
         if not own.topics:
-            raise ConfigError(f"Sink {sink} has no topics. Give --topic, or set sinks.{sink}.topics.")
+            raise ConfigError(f"Sink {sink} has no topics.", fix=f"Give --topic, or set sinks.{sink}.topics.")
         group_properties(settings, sink, 1)
         metrics.start_sink(sink)
         self.stopping = Event()
@@ -70,7 +73,10 @@ class SinkService:
         ]
 
     def leftovers(self) -> list[str] | None:
-        """Goes by the stored offsets, so it also waits for partitions that other members read."""
+        """For `--drain`: None while work remains, and then a note for each thing that could not be done.
+
+        It goes by the stored offsets, so it also waits for partitions that other members read.
+        """
         if not all(worker.member for worker in self._workers):
             return None
         if not self._link.is_open:

@@ -1,4 +1,4 @@
-"""The inbox's part of `relay migrate`, and the check that a sink makes of it."""
+"""Creates or adopts the inbox table for `relay migrate`, and checks it when a sink starts."""
 
 from collections.abc import Iterator
 
@@ -33,33 +33,34 @@ _COLUMNS = {
 
 
 def open_inbox(conn: Connection, settings: Settings) -> Table:
-    """Raises ConfigError unless a sink can work on this database."""
+    """Returns the inbox table. Raises ConfigError if a sink cannot work on this database."""
     encoding = conn.info.parameter_status("server_encoding")
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise ConfigError(
-            f"This database's encoding is {encoding}, which cannot hold every event. A sink needs UTF8."
+            f"This database's encoding is {encoding}, which cannot hold every event.",
+            fix="A sink needs UTF8.",
         )
     require_migrated(conn, settings.database)
     table = require_table(conn, settings.inbox.table, "inbox.table", "Run `relay migrate`.")
     _check(conn, table)
     if missing := [name for name in _COLUMNS if name not in table.columns]:
-        raise ConfigError(f"{table} lacks {', '.join(missing)}. Run `relay migrate`.")
+        raise ConfigError(f"{table} lacks {', '.join(missing)}.", fix="Run `relay migrate`.")
     return table
 
 
 def _check(conn: Connection, table: Table) -> None:
     other = "Change it, or set inbox.table to a new name and run `relay migrate`."
     if not has_unique_key(conn, table, _KEY):
-        raise ConfigError(f"{table} needs a primary key on (consumer_name, event_id). {other}")
+        raise ConfigError(f"{table} needs a primary key on (consumer_name, event_id).", fix=other)
     for name, types in {**dict.fromkeys(_KEY, _TEXT), **_COLUMNS}.items():
         if name in table.columns and table.columns[name].type not in types:
             raise ConfigError(
-                f"{table}: {name} is of type {table.columns[name].type}, not {types[0]}. {other}"
+                f"{table}: {name} is of type {table.columns[name].type}, not {types[0]}.", fix=other
             )
 
 
 def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
-    """Without a connection, plans for an empty database."""
+    """The migration steps that the inbox still needs. Without a connection, those for an empty database."""
     found = find_table(conn, settings.inbox.table, "inbox.table") if conn else None
     if conn and found:
         _check(conn, found)

@@ -1,4 +1,4 @@
-"""The sink's loop: fetch records while the writer applies the batch before them."""
+"""The sink's step: poll, apply, commit."""
 
 import math
 import time
@@ -49,6 +49,8 @@ class _Job:
 
 
 class Sink:
+    """One worker's loop. It polls Kafka on its own thread, while a second thread runs the writer's jobs."""
+
     def __init__(
         self, settings: Settings, sink: str, worker: int, handler: Handler | None, cluster: Cluster
     ) -> None:
@@ -101,19 +103,21 @@ class Sink:
             member.commit()
 
     def _observe(self) -> None:
-        """On a backlog, after the next batch is on its way: the database would idle while events are aged and freed."""
+        """Records committed events' ages. On a backlog it runs after the next batch is sent, so the database stays
+        busy.
+        """
         while self._unobserved:
             written = self._unobserved.pop()
             observe_ages(self._sink, written.applied, written.committed_at)
 
     def oldest_event(self) -> Received | None:
-        """For another thread."""
+        """The first event that is fetched and not yet committed. Any thread may call it."""
         job, member = self._job, self.member
         waiting = job.batch.events if job and job.batch else []
         return next(iter(waiting[:1] or (member.buffer[:1] if member else [])), None)
 
     def job_started(self) -> float | None:
-        """For another thread."""
+        """When the writer's job began or last made progress, or None if it has none. Any thread may call it."""
         job = self._job
         return max(job.started, self._writer.last_progress()) if job else None
 
@@ -146,7 +150,7 @@ class Sink:
             writer.overlap.give_head_start(self._job.future)
 
     def _replace_hung_thread(self) -> None:
-        """The job fails, and its events come again on a new thread."""
+        """If the handler has hung, fails its job and starts a new writer thread, which gets the events again."""
         if self._job and (error := self._writer.interrupt_hung_handler()):
             self._thread.shutdown(wait=False)
             self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix=self.name)
@@ -188,6 +192,7 @@ class Sink:
             self._next_retry = self._next_job + _PAUSE_PER_FAILED_RETRY * (time.monotonic() - job.started)
 
     def _retried(self, member: Member, retried: BatchOutcome | None) -> None:
+        """Schedules the next round of retries."""
         if retried is None:
             self._next_retry = time.monotonic() + _RETRY_INTERVAL
         elif member.unwritten() and not retried.applied:
@@ -201,7 +206,7 @@ class Sink:
         self._unobserved.append(written)
 
     def _before_revoke(self) -> None:
-        """If the batch does not end in time, its lock on the offsets keeps the next owner safe."""
+        """Waits briefly for the current batch. If it runs on, its lock on the offsets makes the next owner wait."""
         if self.member and self._job and self._job.batch:
             self._end_job(min(_REVOKE_TIMEOUT, half_poll_interval(self._settings)))
             self._finish_job(self.member)

@@ -1,4 +1,4 @@
-"""Commands and replies as they travel. docs/sagas.md describes them for participants in other languages."""
+"""The payloads of saga commands and replies. docs/sagas.md describes them for participants in other languages."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +15,7 @@ REPLY_TYPE = "SagaReply"
 
 
 class CommandAddress(BaseModel):
-    """Says which command this is. Its reply repeats these fields."""
+    """The fields that identify a command. Its reply repeats them."""
 
     saga: Text
     saga_id: Text
@@ -46,6 +46,8 @@ class Request(CommandAddress):
 
 
 class Reply(CommandAddress):
+    """A participant's answer to a command or a compensation."""
+
     outcome: Outcome
     data: dict[str, Any] | None = None
     error: str | None = None

@@ -19,13 +19,13 @@ from relay.postgres.queries import Queries
 _ID_BYTES = 255
 _MOST_STEPS = 100
 _LONGEST_WAIT = 366 * 86400
-# No colon, which parts the names in an idempotency key.
+# No colon, which separates the names in an idempotency key.
 _NAME = re.compile(r"[A-Za-z0-9._-]{1,100}")
 
 
 @dataclass(frozen=True)
 class Step:
-    """`command` and `compensation` are event types, both sent to `topic`. Times are in seconds."""
+    """One step of a saga. `command` and `compensation` are event types, both sent to `topic`. Times are in seconds."""
 
     name: str
     _: KW_ONLY
@@ -57,7 +57,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Saga:
-    """With an `outcome_topic`, each saga's end is sent there as SagaCompleted or SagaCompensated."""
+    """A named list of steps. With an `outcome_topic`, each run ends by sending SagaCompleted or SagaCompensated
+    there.
+    """
 
     name: str
     steps: Sequence[Step]
@@ -84,7 +86,7 @@ class Saga:
 
     @property
     def version(self) -> str:
-        """Changes whenever the definition does."""
+        """A short hash of the definition."""
         return sha256(self._json.encode()).hexdigest()[:8]
 
     def start(

@@ -24,6 +24,8 @@ _LONGEST_ERROR = 2000
 
 @dataclass(frozen=True)
 class State:
+    """Where one saga stands: its current step, its direction and its timer."""
+
     status: Status = "running"
     action: Action = "do"
     position: int = 0  # of the current step; past either end of the list once only the ending is left
@@ -32,7 +34,7 @@ class State:
     awaiting: bool = False  # whether due_at is a timeout, rather than the time to send
     due_at: datetime | None = None
     first_sent_at: datetime | None = None
-    cause: str | None = None  # why it turned back
+    cause: str | None = None  # why it began to compensate
     error: str | None = None  # why it is stuck
 
 
@@ -47,6 +49,8 @@ class Note(NamedTuple):
 
 
 class Transition(NamedTuple):
+    """A saga's next state, and the lines that the change adds to its timeline."""
+
     state: State
     notes: list[Note]
 
@@ -100,7 +104,7 @@ def on_reply(saga: Saga, state: State, reply: Reply, now: datetime, chance: floa
 
 
 def halt(saga: Saga, state: State, why: str) -> Transition:
-    """A late reply to the current step still moves a stuck saga on."""
+    """Makes a saga stuck. A late reply to its current step still moves it on."""
     step = current_step(saga, state)
     where = f"{'compensating ' * (state.action == 'undo')}{step.name}" if step else "ending"
     stuck = replace(state, status="stuck", awaiting=False, due_at=None, error=f"{where}: {why}")
@@ -114,13 +118,14 @@ def retry(saga: Saga, state: State, now: datetime) -> Transition:
 
 
 def resolve(saga: Saga, state: State, *, succeeded: bool, reason: str, now: datetime) -> Transition:
-    """Takes an operator's word for the outcome of a stuck saga's step."""
+    """Applies the outcome that an operator gives for a stuck saga's step."""
     after = _after_success(saga, state, now) if succeeded else _after_decline(saga, state, reason, now)
     detail = f"as {'succeeded' if succeeded else 'declined'}: {reason}"
     return Transition(after, [_note("resolved", saga, state, detail)])
 
 
 def _set_back(saga: Saga, state: State, why: str, now: datetime, chance: float) -> Transition:
+    """Handles a failure or a timeout: schedules a retry, or else compensates or halts."""
     step = saga.steps[state.position]
     if state.setbacks < (step.retries if state.action == "do" else step.compensation_retries):
         longest = min(step.backoff * 2.0 ** min(state.setbacks, 40), max(step.backoff, _LONGEST_BACKOFF))

@@ -43,7 +43,7 @@ class Orchestrator(PythonHandler):
         self._settings, self._reply_to = settings, reply_to
 
     def check(self, conn: Connection) -> None:
-        """Also finds the outbox's emit function, so it comes before any other call."""
+        """Checks the database and finds the outbox's emit function. Call it before any other method."""
         database = self._settings.database
         require_migrated(conn, database)
         outbox, schema = map_outbox(conn, self._settings), schema_of(database)
@@ -57,7 +57,7 @@ class Orchestrator(PythonHandler):
             conn.run(Queries("postgres/schema", schema=schema)["emit_functions"])
         )
         if outbox.name not in functions:
-            raise ConfigError(f"Sagas need the outbox {outbox.name} set up. Run `relay migrate`.")
+            raise ConfigError(f"Sagas need the outbox {outbox.name} set up.", fix="Run `relay migrate`.")
         emit = sql.Identifier(database.schema_name, functions[outbox.name])
         self._send = Queries("saga/saga", schema=schema, emit=emit)["send"]
 
@@ -87,7 +87,7 @@ class Orchestrator(PythonHandler):
                 return
 
     def fire_timer(self, conn: Connection, claimed: Instance | None = None) -> bool:
-        """For a claimed saga, or else the one that has been due longest. Returns False if none is.
+        """Fires the timer of the `claimed` saga, or else of the one due longest. Returns False if none is due.
 
         Raises any error that may be an outage.
         """

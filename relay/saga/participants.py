@@ -1,4 +1,4 @@
-"""A sink's handler that keeps a participant's side of the contract."""
+"""Builds the handler of a saga participant, which runs each command once and replies to it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,12 +23,15 @@ _OVERTAKEN = {"outcome": "declined", "error": "its compensation came first"}
 
 
 class Declined(Exception):
-    """A final no. The command's writes are rolled back, and the saga turns back."""
+    """Raised by a command's function to refuse for good. Its writes are rolled back, and the saga compensates."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """A compensation's `data` includes what its command returned, even if the saga never heard of that."""
+    """What a participant's function is given.
+
+    A compensation's `data` includes what its command returned, even if that reply never reached the saga.
+    """
 
     saga_id: str
     key: str
@@ -107,6 +110,6 @@ def _run(work: Work, request: Request, data: dict[str, Any], conn: psycopg.Conne
             return {"outcome": "succeeded", "data": dict(added or {})}
     except Declined as refusal:
         if not request.may_decline:
-            raise  # a stored no would answer every retry
+            raise  # as a failure, since a stored decline would answer every retry too
         return {"outcome": "declined", "error": describe(BadEvent(refusal))}
     raise RuntimeError("the function rolled back. To say no, raise Declined")

@@ -1,4 +1,4 @@
-"""What `relay saga` does. It only changes a saga's state: a daemon sends what follows."""
+"""The work behind `relay saga`. It only changes a saga's state: a daemon sends the commands that follow."""
 
 import json
 from collections.abc import Sequence
@@ -34,6 +34,8 @@ def summary(instance: Instance) -> dict[str, Any]:
 
 
 class Sagas:
+    """Finds sagas for an operator, and retries or resolves stuck ones with an audit record."""
+
     def __init__(self, conn: Connection, settings: DatabaseSettings) -> None:
         require_migrated(conn, settings)
         self._conn, self._settings, self._store = conn, settings, SagaStore(settings)
@@ -44,10 +46,10 @@ class Sagas:
     def one(self, saga_id: str, saga: str | None) -> Instance:
         found = self._store.find(self._conn, saga_id, saga)
         if not found:
-            raise RelayError(f"No saga has the id {saga_id}. See `relay saga list --all`.")
+            raise RelayError(f"No saga has the id {saga_id}.", fix="See `relay saga list --all`.")
         if len(found) > 1:
             names = " and ".join(instance.saga.name for instance in found)
-            raise RelayError(f"{names} both have the id {saga_id}. Choose with --saga.")
+            raise RelayError(f"{names} both have the id {saga_id}.", fix="Choose with --saga.")
         return found[0]
 
     def stuck(self, saga_id: str, saga: str | None) -> Instance:
@@ -64,24 +66,27 @@ class Sagas:
         return [dict(zip(_TIMELINE, row, strict=True)) for row in rows]
 
     def retry(self, stuck: Instance) -> bool:
-        """Returns False if the saga has moved since it was read."""
+        """Restarts a stuck saga's step. Returns False if the saga has changed since it was read."""
         return self._save("saga retry", stuck, machine.retry(stuck.saga, stuck.state, stuck.read_at))
 
     def resolution(self, stuck: Instance, *, succeeded: bool, reason: str) -> Transition:
         if machine.current_step(stuck.saga, stuck.state) is None:
-            raise RelayError("Every step has its outcome. Mend the outbox, and use `relay saga retry`.")
+            raise RelayError(
+                "Every step has its outcome.",
+                fix="Fix what made the outbox refuse the saga's last event, then run `relay saga retry`.",
+            )
         if not (succeeded or machine.may_decline(stuck.saga, stuck.state)):
             raise RelayError(
-                "A compensation, or a step after the pivot, cannot be declined. "
-                "Do its work by hand, and resolve it --as succeeded."
+                "A compensation, or a step after the pivot, cannot be declined.",
+                fix="Do its work by hand, and resolve it --as succeeded.",
             )
         return machine.resolve(stuck.saga, stuck.state, succeeded=succeeded, reason=reason, now=stuck.read_at)
 
     def resolve(self, stuck: Instance, resolution: Transition, reason: str, data: str | None) -> None:
-        """`data` is the text of a JSON object."""
+        """Saves a `resolution`. `data` is the text of a JSON object to add to the saga's data."""
         if not self._save("saga resolve", stuck, resolution, reason, data):
             raise RelayError(
-                f"{stuck.saga_id} has just moved, so nothing was changed. See `relay saga show`."
+                f"{stuck.saga_id} has just moved, so nothing was changed.", fix="See `relay saga show`."
             )
 
     def _save(

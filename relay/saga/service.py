@@ -103,7 +103,7 @@ class _Timers(_SagaLoop):
 
 
 class _PostponedTimers(_Timers):
-    """Tries the postponed sagas in turn, with the whole statement timeout. It is in an outage while all fail."""
+    """Tries the postponed sagas in turn, with the full statement timeout. It reports an outage while all fail."""
 
     _role, _postponed = "postponed", True
 
@@ -128,6 +128,8 @@ class _PostponedTimers(_Timers):
 
 
 class _SagaGauges(_SagaLoop):
+    """Sets the gauges of running and stuck sagas."""
+
     def __init__(self, settings: Settings, sink: str, orchestrator: Orchestrator) -> None:
         super().__init__(settings, orchestrator)
         self.name = f"sink-{sink}-saga-gauges"
@@ -153,6 +155,8 @@ class _SagaGauges(_SagaLoop):
 
 
 class SagaService(SinkService):
+    """A sink whose handler is the orchestrator, together with the loops for the sagas' timers and gauges."""
+
     def __init__(self, settings: Settings, sink: str, cluster: Cluster) -> None:
         orchestrator = Orchestrator(settings, reply_to=next(iter(settings.sinks[sink].topics), ""))
         super().__init__(settings, sink, cluster, orchestrator)
@@ -165,7 +169,7 @@ class SagaService(SinkService):
         self._last_change: tuple[list[OpenCount], float] = [], 0.0
 
     def leftovers(self) -> list[str] | None:
-        """A drain waits for no timeout or backoff, and for a reply only while sagas keep moving."""
+        """As for a sink. A drain also waits for replies while sagas keep changing, but for no timeout or backoff."""
         notes = super().leftovers()
         conn = self._sagas_link.open()
         if notes is None or self._sagas.any_due(conn):

@@ -16,6 +16,8 @@ from relay.saga.machine import FINISHED, State, Transition
 
 @dataclass(frozen=True)
 class Instance:
+    """One saga's row, as it was when read."""
+
     saga_id: str
     saga: Saga
     version: int
@@ -30,6 +32,8 @@ class Instance:
 
 
 class OpenCount(NamedTuple):
+    """The unfinished sagas of one name. `transitions` is the sum of their versions, which shows progress."""
+
     saga: str
     moving: int
     stuck: int
@@ -37,19 +41,21 @@ class OpenCount(NamedTuple):
 
 
 class SagaStore:
+    """The queries on the saga tables."""
+
     def __init__(self, settings: DatabaseSettings) -> None:
         self.queries = Queries(
             "saga/saga", schema=schema_of(settings), columns=fragment("saga/saga", "columns")
         )
 
     def find(self, conn: Connection, saga_id: str, saga: str | None) -> list[Instance]:
-        """Without a name, the sagas of every name that have this id."""
+        """The sagas with this id: of one name, or of any if `saga` is None."""
         return self._read(conn, "by_id", saga_id=saga_id, saga=saga)
 
     def newest(
         self, conn: Connection, saga: str | None, statuses: Sequence[str], limit: int | None
     ) -> list[Instance]:
-        """Stuck ones come first."""
+        """The newest sagas with these statuses, stuck ones first."""
         finished = any(status in FINISHED for status in statuses)
         return self._read(conn, "list", saga=saga, statuses=list(statuses), finished=finished, limit=limit)
 
@@ -63,7 +69,7 @@ class SagaStore:
         return next(iter(self._read(conn, "claim_due", postponed=postponed, by=by)), None)
 
     def postpone(self, conn: Connection, read: Instance, error: str) -> None:
-        """Lasts until the saga's next transition. Does nothing if it has moved, or another replica has it."""
+        """Marks a saga as postponed until its next transition. Does nothing if it has changed, or is locked."""
         conn.run(self.queries["postpone"], **read.key, version=read.version, error=error)
 
     def open_counts(self, conn: Connection) -> list[OpenCount]:
@@ -72,7 +78,7 @@ class SagaStore:
     def save(
         self, conn: Connection, read: Instance, transition: Transition, reply: str | None = None
     ) -> bool:
-        """Returns False if the saga has moved since it was read. `reply` is JSON, whose `data` is added."""
+        """Writes a transition, and adds the `data` of the JSON `reply`. Returns False if the saga has changed."""
         saved = conn.value(
             self.queries["save"],
             **read.key,

@@ -1,7 +1,7 @@
 -- The journal of handler calls, which outlives a process that dies in one. {sink} is the sink's name.
 
 -- name: begin_call
--- It has to outlive this process, not the server, so it does not wait for the disk.
+-- The commit does not wait for the disk: the row must survive a crash of this process, but not of the server.
 INSERT INTO {schema}.sink_calls (sink, event_ids, witnessed)
 SELECT {sink}, %(ids)s::text[], %(witnessed)s FROM set_config('synchronous_commit', 'off', true)
 RETURNING id;

@@ -1,7 +1,7 @@
 -- The sink's queries. {sink} is its name and {table} is the inbox.
 
 -- name: store
--- Returns NULL when every event is new, which is nearly always.
+-- Stores the events of a sink without a handler. Returns the new ids, or NULL if all are new, as is usual.
 WITH new AS (
     INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
                          kafka_topic, kafka_partition, kafka_offset, {content}, headers, relay_fingerprint)
@@ -17,6 +17,7 @@ WITH new AS (
 SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), ARRAY[]::text[]) END FROM new;
 
 -- name: claim
+-- Writes the dedup records of a sink with a handler. Returns the same as `store`.
 WITH new AS (
     INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
                          kafka_topic, kafka_partition, kafka_offset, relay_fingerprint, processed_at)
@@ -46,17 +47,18 @@ CROSS JOIN LATERAL (
 ) first;
 
 -- name: keep_fingerprints
--- A repeat of a record whose payload was corrected still has the payload that it came with.
+-- Keeps the original fingerprint of an event whose payload was corrected, since a repeat has the original payload.
 UPDATE {table} i SET relay_fingerprint = e.fingerprint FROM {schema}.sink_events e
 WHERE e.id = ANY (%(ids)s::bigint[]) AND i.consumer_name = {sink} AND i.event_id = e.event_id;
 
 -- name: had_handler
--- Judges by one record: only a handler's are processed as they are received, and have no headers.
+-- Whether the sink has run with a handler, judged by one dedup record. A handler's records have no headers, and
+-- are processed at the moment they are received.
 SELECT processed_at = received_at AND headers IS NULL AND kafka_topic IS NOT NULL
 FROM {table} WHERE consumer_name = {sink} ORDER BY event_id DESC LIMIT 1;
 
 -- name: guard
--- A cursor WITH HOLD is run to its end by COMMIT. This one fails, so no COMMIT succeeds until it is closed.
+-- Stops a handler from committing. COMMIT runs a cursor WITH HOLD to its end, and this one fails until it is closed.
 DECLARE relay_guard NO SCROLL CURSOR WITH HOLD FOR
 SELECT {schema}.refuse('a handler cannot commit: the sink ends the batch''s transaction');
 
@@ -164,8 +166,8 @@ ORDER BY place
 ON CONFLICT (sink, event_id) DO NOTHING;
 
 -- name: begin_retries
--- Commits before the retries, so that a process that dies in one has counted it. The new time keeps other members
--- away until the holds are locked. A hold whose last retry never finished is taken alone.
+-- Claims the due holds and counts their retries in advance, so that a crash is counted too. The new retry_at keeps
+-- other members away until the holds are locked. A hold whose last retry never finished is taken alone.
 WITH due AS MATERIALIZED (
     SELECT hold, retry_at, unfinished_retries > 0 OR error = %(died)s AS alone FROM {schema}.sink_holds
     WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
@@ -177,7 +179,7 @@ WHERE sink = {sink} AND hold = ANY (ARRAY(SELECT hold FROM due WHERE hold = coal
 RETURNING hold;
 
 -- name: uncount_retries
--- For holds whose retry was put off by a process that is still alive.
+-- Undoes begin_retries for holds whose retry did not finish although the process did not crash.
 UPDATE {schema}.sink_holds SET unfinished_retries = unfinished_retries - 1, retry_at = now()
 WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[]) AND unfinished_retries > 0;
 

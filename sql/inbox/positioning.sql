@@ -1,4 +1,4 @@
--- What a sink notes in its offsets' rows when it is assigned partitions. {sink} is its name.
+-- The queries that a sink runs on its offsets when it is assigned partitions. {sink} is its name.
 
 -- name: lock
 SELECT FROM {schema}.offsets
@@ -7,6 +7,7 @@ ORDER BY topic, partition
 FOR UPDATE;
 
 -- name: inherit
+-- Marks offsets as copied from the group's earlier consumer, which may still be reading those partitions.
 UPDATE {schema}.offsets SET inherited_offset = next_offset
 WHERE sink = {sink} AND (topic, partition) IN (SELECT * FROM unnest(%(topics)s::text[], %(partitions)s::int[]));
 
@@ -14,6 +15,7 @@ WHERE sink = {sink} AND (topic, partition) IN (SELECT * FROM unnest(%(topics)s::
 SELECT topic, partition FROM {schema}.offsets WHERE sink = {sink} AND inherited_offset = next_offset;
 
 -- name: own
+-- Clears that mark, once the sink has been assigned the partitions.
 UPDATE {schema}.offsets SET inherited_offset = NULL
 WHERE sink = {sink} AND inherited_offset IS NOT NULL
   AND (topic, partition) IN (SELECT * FROM unnest(%(topics)s::text[], %(partitions)s::int[]));

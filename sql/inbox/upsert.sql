@@ -1,7 +1,7 @@
 -- The upsert handler. Column number i of the settings is c<i> here, and has<i> says that the event gives it.
 
 -- name: begin
--- The savepoint goes with the attempt that it is in.
+-- The savepoint needs no RELEASE: it ends with the enclosing attempt's savepoint.
 SET LOCAL TimeZone = 'UTC';
 SAVEPOINT relay_upsert;
 

@@ -1,4 +1,4 @@
--- A saga's data is merged and sent on by the server, never parsed by us, so its numbers stay exact.
+-- The sagas' queries. PostgreSQL merges and sends a saga's data, and Python never parses it, so numbers stay exact.
 
 -- name: start
 -- relay.trace is set by a sink for the event that it is handling.

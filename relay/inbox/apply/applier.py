@@ -1,4 +1,4 @@
-"""Applies a batch inside its transaction, and finds a bad event without blaming its neighbours."""
+"""Applies a batch inside its transaction, and narrows a failure down to the one event that caused it."""
 
 import time
 from collections.abc import Callable
@@ -23,11 +23,11 @@ _MOST_DRY_RUNS = 1000
 
 
 class StartAgain(Exception):
-    """The transaction is lost, as when a handler ended it. Nothing was committed, and the next try gets further."""
+    """The transaction was lost, as when a handler ended it. Nothing was committed, so the caller begins a new one."""
 
 
 class Applier:
-    """Gives a batch's new events to the handler, a chunk at a time, each chunk in a savepoint."""
+    """Divides a batch into chunks, attempts each, and tries smaller chunks after a failure."""
 
     def __init__(
         self,
@@ -53,7 +53,10 @@ class Applier:
         *,
         retrying: bool = False,
     ) -> BatchOutcome:
-        """`known` has the ids that are already set aside, and `holds` the open holds. Both are added to."""
+        """Applies events from the start of the list, until it ends, time runs out or a suspect needs a witness.
+
+        `known` has the ids that are already set aside, and `holds` the open holds. Both are added to.
+        """
         outcome, started, blame = BatchOutcome(), time.monotonic(), self._blame
         events, self._retrying = events[: self._lock_limit.events], retrying
         blame.attach_verdicts(events)
@@ -108,7 +111,7 @@ class Applier:
         return outcome
 
     def rename_collisions(self, conn: Connection, events: list[Received]) -> None:
-        """Under `on_id_collision = "park"`, before anything else looks at the events' ids."""
+        """Gives each colliding event a new id, for `on_id_collision = "park"`. It must precede any use of the ids."""
         for event in find_collisions(conn, self._queries, self._wanted(events)):
             rename(event)
 
@@ -120,14 +123,16 @@ class Applier:
             if not event.problem:
                 self.attempts.apply(conn, [event], outcome, lambda: False, as_witness=True)
         except AttemptFailure as failure:
-            # Its real turn decides about it: by then the events before it have been applied.
+            # It is not blamed yet: it may need earlier events, which will have been applied by its own turn.
             self._blame.suspect(event.id, failure, time.monotonic())
             if conn.closed:
                 raise failure.cause from None
         return bool(outcome.applied)
 
     def blame_hang(self, failure: AttemptFailure) -> None:
-        """From another thread, once it has cut the connection of a handler that does not return."""
+        """Counts a hang against the current attempt. Another thread calls it, after cutting the handler's
+        connection.
+        """
         failure.lost_connection = True
         for event in self.attempts.current if self._reader.format.is_json else ():
             event.forget_payload()
@@ -153,9 +158,9 @@ class Applier:
         holds: set[bytes],
         out_of_time: Callable[[], bool],
     ) -> int:
-        """Goes through a run of bad events, up to the first that succeeds, and returns how many it passed.
+        """Tries a run of bad events one by one, and returns how many come before the first that succeeds.
 
-        Nothing is kept, so no dedup record is written, which is most of what a failed attempt costs.
+        Each is rolled back and writes no dedup record, which is most of what a failed attempt costs.
         """
         clean, _ = self._classify(conn, events, known, holds)
         seen, failed = self.attempts.inbox.seen(conn, clean), set()
@@ -178,7 +183,7 @@ class Applier:
         return bool(self._wanted([event]))
 
     def _wanted(self, events: list[Received]) -> list[Received]:
-        """A record that could not be read far enough to find its type is parked, not passed over."""
+        """The events that `event_types` lets through. One too broken to show its type is kept, so that it is parked."""
         if not self._types:
             return events
         return [e for e in events if e.type in self._types or (e.type is None and e.problem)]

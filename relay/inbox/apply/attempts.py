@@ -74,7 +74,7 @@ class Attempts:
         *,
         as_witness: bool = False,
     ) -> Received | None:
-        """All or nothing, unless time runs out: then it returns the first event that it did not get to."""
+        """Applies all the events or none. If time runs out, it keeps those done and returns the first that is not."""
         if not events:
             return None
         try:
@@ -111,7 +111,7 @@ class Attempts:
 
     @contextmanager
     def _savepoint(self, conn: Connection, events: list[Received]) -> Iterator[None]:
-        """The body ends the savepoint. Any error undoes it, and becomes a Failure."""
+        """Opens a savepoint, which the body must end. An error rolls it back, and becomes an AttemptFailure."""
         conn.run(self._begin)
         self.current, self.began = events, time.monotonic()
         self._blame.attempting(events)
@@ -153,7 +153,7 @@ class Attempts:
             conn.close()
 
     def check_payloads(self, events: list[Received]) -> bool:
-        """Marks every undecodable event at once, and says whether there was one."""
+        """Gives a `problem` to each event whose payload is unusable. Returns whether it found a new one."""
         found = False
         for event in events:
             try:

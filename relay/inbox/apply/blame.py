@@ -16,13 +16,13 @@ from relay.postgres.errors import is_about_data, is_temporary, sqlstate_of
 
 PROCESS_DIED = "the process died while the handler had this event. Fix the handler, then retry the event"
 
-# An older success says nothing about the database now.
+# How long a success counts as evidence that the database works, in seconds.
 _WITNESS_LIFETIME = 5.0
 # After a failure that took this long, halving would cost more than going through the events in small groups.
 _SLOW_FAILURE = 0.5
 _FEW_EVENTS = 256
 _MOST_SUSPECTS = 20_000
-# Time for other events to arrive, before an event that killed the last process may kill this one.
+# An event that crashed the last process waits this long, so that other events can arrive as witnesses.
 _PAUSE_AFTER_DEATH = 10.0
 
 
@@ -54,6 +54,8 @@ class Verdict(NamedTuple):
 
 @dataclass
 class _Suspect:
+    """The evidence against an event whose failure may also have been an outage."""
+
     failure: AttemptFailure
     failed_at: float
     not_before: float = 0.0
@@ -71,7 +73,10 @@ class _Group(NamedTuple):
 
 
 class Blame:
-    """One worker's evidence. It outlives transactions and connections, and goes by id: events are read anew."""
+    """One worker's record of failures and successes, from which it decides which events to park.
+
+    It outlives transactions and connections. It goes by event id, because a record may be read more than once.
+    """
 
     def __init__(self) -> None:
         self.verdicts: dict[str, Verdict] = {}
@@ -99,11 +104,11 @@ class Blame:
         return self._suspects[suspect.id].failure
 
     def failed_at(self, event: Received) -> float:
-        """On the monotonic clock; minus infinity for an event that is no suspect."""
+        """When a suspect last failed, on the monotonic clock. Minus infinity for any other event."""
         return self._suspects[event.id].failed_at if event.id in self._suspects else float("-inf")
 
     def must_wait(self, event: Received) -> bool:
-        """Whether an event that is set aside waits for something to come back, and is not parked."""
+        """Whether a set-aside event waits for an outage to end, instead of being parked."""
         return event.id in self.verdicts and self.verdicts[event.id].waits
 
     def succeeded_since(self, moment: float) -> bool:
@@ -111,17 +116,18 @@ class Blame:
         return self._succeeded_at > max(moment, time.monotonic() - _WITNESS_LIFETIME)
 
     def may_try(self, event: Received) -> bool:
+        """Whether the event may be attempted now. A suspect needs a recent witness, or a turn from `give_turn`."""
         suspect = self._suspects.get(event.id)
         return suspect is None or suspect.has_turn or self.succeeded_since(suspect.failed_at)
 
     def give_turn(self, event: Received, unless_failed_after: float) -> bool:
-        """Lets a suspect be tried although no witness was found: it may be all that there is to do."""
+        """Allows a suspect one attempt without a witness, since there may be no other event. Returns whether it did."""
         suspect = self._suspects[event.id]
         suspect.has_turn = suspect.failed_at < unless_failed_after and suspect.not_before <= time.monotonic()
         return suspect.has_turn
 
     def attempting(self, events: list[Received]) -> None:
-        """Comes before each attempt. A suspect is always attempted alone."""
+        """Notes the start of an attempt. A suspect is always attempted alone."""
         self._attempt_began = time.monotonic()
         if suspect := self._suspects.get(events[0].id):
             suspect.witnessed, suspect.has_turn = self.succeeded_since(suspect.failed_at), False
@@ -130,16 +136,18 @@ class Blame:
         self._succeeded_at = time.monotonic()
         if not as_witness:
             self.streak = 0
-        if self.first_suspect(events):  # so it was an outage, and the others' failures prove nothing either
+        if self.first_suspect(events):  # a suspect succeeded, so it was an outage: clear every suspect
             self._suspects.clear()
             self._group = None
 
     def failed(
         self, events: list[Received], failure: AttemptFailure, *, is_set_aside: bool
     ) -> Received | None:
-        """Returns the one event that failed, or None if it may be any of them. A blamed event gets a `problem`.
+        """Records a failure. Returns the event that failed, or None if it may be any. A blamed event gets a
+        `problem`.
 
-        An event that `is_set_aside` already keeps nothing else waiting, so it simply waits while it is in doubt.
+        An event that `is_set_aside` already blocks no partition, so while it is only a suspect it waits in its
+        hold.
         """
         now = time.monotonic()
         failure.seconds = now - self._attempt_began
@@ -166,13 +174,13 @@ class Blame:
     def suspect_of_death(
         self, event_id: str, failure: AttemptFailure, died_at: float, *, has_turn: bool
     ) -> None:
-        """For an event that an earlier process died on."""
+        """Makes a suspect of an event that an earlier process was handling when it died."""
         if event_id not in self._suspects:
             pause_end = time.monotonic() + _PAUSE_AFTER_DEATH
             self._suspects[event_id] = _Suspect(failure, died_at, pause_end, has_turn)
 
     def committed(self, events: Collection[Received], applied: Iterable[Received]) -> None:
-        """These events are applied or set aside for good. One that waits stays a suspect."""
+        """Forgets the evidence about events that are now applied or set aside. One that waits stays a suspect."""
         for event in events if self.verdicts else ():
             self.verdicts.pop(event.id, None)
         for event in applied if self._suspects else ():
@@ -199,12 +207,12 @@ class Blame:
             chunk_size = 1 if count <= _FEW_EVENTS else count // 64
         else:
             chunk_size = count // 2
-        # A flapping link fails whatever is in hand, twice in a row.
+        # Lost connections and lock conflicts can repeat by chance, so they are no evidence against an event.
         signature = None if failure.lost_connection or failure.is_contention else failure.signature
         self._group = _Group({event.id for event in events}, signature, time.monotonic(), chunk_size)
 
 
 def names_of(event: Received) -> dict[str, object]:
-    """What a log line says of an event."""
+    """The fields that identify an event in a log line."""
     aggregate = event.aggregate_id and event.aggregate_id[:200]
     return {"topic": event.topic, "aggregate_id": aggregate, "event_id": event.id[:200]}

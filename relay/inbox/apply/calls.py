@@ -1,8 +1,9 @@
-"""Finds the event that kills the process, which cannot blame anything itself.
+"""Finds an event that crashes the process, which leaves no failure to judge.
 
-Each batch is written to a journal before a Python handler gets it, but only for a short while after partitions
-were assigned: a crash leads to an assignment, and the same event then comes again. A batch that was never finished
-is gone through one event at a time. An event that has killed two processes alone, with a witness, is parked.
+Each batch is written to a journal before a Python handler gets it, but only for a short while after partitions were
+assigned: a crash leads to an assignment, and the same event then comes again. A batch that was never finished is
+tried one event at a time. An event is parked once it has crashed two processes alone, one of them just after a
+witness succeeded.
 """
 
 import time
@@ -38,7 +39,7 @@ class _UnfinishedCall(NamedTuple):
 
 
 class CallJournal:
-    """One worker's. A batch is `begin`, then `finish` in its transaction, then `committed`."""
+    """One worker's journal of handler calls. For each batch: `begin`, `finish` in its transaction, then `committed`."""
 
     def __init__(self, settings: Settings, sink: str, blame: Blame) -> None:
         self._queries = Queries("inbox/calls", schema=schema_of(settings.database), sink=sql.Literal(sink))
@@ -50,7 +51,7 @@ class CallJournal:
         self._logged: set[int] = set()
 
     def load(self, conn: Connection) -> None:
-        """Follows each assignment: reads what the partitions' earlier readers left unfinished."""
+        """Reads the calls that earlier processes left unfinished. Called after each assignment."""
         now = time.monotonic()
         self._watched_events, self._watched_until = self._batch_size, now + _WATCH_TIME
         self._unfinished = [
@@ -74,7 +75,7 @@ class CallJournal:
         self._deaths = deaths
 
     def limit(self, events: list[Received]) -> list[Received]:
-        """The start of a batch that one transaction may take: an event of an unfinished call goes alone."""
+        """The events that one transaction may take. An event of an unfinished call gets a transaction of its own."""
         for place, event in enumerate(events if self._unfinished else ()):
             if self._calls_with(event):
                 self._log_deaths(event)
@@ -82,7 +83,9 @@ class CallJournal:
         return events
 
     def begin(self, conn: Connection, events: list[Received]) -> None:
-        """Outside any transaction, before the handler gets these events."""
+        """Records that the handler is about to get these events. It runs outside any transaction, to outlive a
+        crash.
+        """
         if self._own:  # the process is alive, so those calls did return
             conn.run(self._queries["end_calls"], calls=integers(self._own))
             self._own = []
@@ -94,12 +97,12 @@ class CallJournal:
             self._own = [conn.value(self._queries["begin_call"], ids=ids, witnessed=witnessed)]
 
     def keep_watching(self) -> None:
-        """For as long as witnesses are being looked for, one of which may kill the process too."""
+        """Keeps journalling while witnesses are tried, since one of them may crash the process too."""
         self._watched_events = max(self._watched_events, 1)
         self._watched_until = time.monotonic() + _WATCH_TIME
 
     def finish(self, conn: Connection, done: Collection[Received]) -> None:
-        """In the batch's transaction. `done` are the events that it applies or sets aside."""
+        """Deletes the calls that have ended, in the batch's transaction. `done` are the events applied or set aside."""
         if ended := self._own + [call.id for call in self._explained_by(done)]:
             conn.run(self._queries["end_calls"], calls=integers(ended))
 
@@ -114,7 +117,7 @@ class CallJournal:
         return [call for call in self._unfinished if event.id in call.event_ids]
 
     def _explained_by(self, done: Collection[Received]) -> list[_UnfinishedCall]:
-        """The calls whose events are all done now, or whose killer is among these."""
+        """The unfinished calls whose events are all done now, or that include an event parked for a crash."""
         if not self._unfinished:
             return []
         ids, killers = {e.id for e in done}, {e.id for e in done if e.problem == PROCESS_DIED}

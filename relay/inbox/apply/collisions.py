@@ -1,4 +1,4 @@
-"""Tells a repeat from a new event that has a known id, as when a restored source counts its ids again."""
+"""Tells a repeat from a new event with a known id, as when a restored source issues the same ids again."""
 
 import re
 from zlib import crc32
@@ -41,13 +41,13 @@ def _differs(event: Received, first: int | None, aggregate_id: str | None, event
         pairs = ((aggregate_id, event.aggregate_id), (event_type, event.type))
         return any(old and new and old[:1024] != new[:1024] for old, new in pairs)
     own = fingerprint(event)
-    # The same row has no time when another publisher sent it.
+    # Another publisher, such as Debezium, may have sent the same row without a time.
     both_timed = own & _TIME_MASK and first & _TIME_MASK
     return own != first if both_timed else own >> _TIME_BITS != first >> _TIME_BITS
 
 
 def rename(event: Received) -> None:
-    """Gives a colliding event an id of its own, which a repeat of it gets too."""
+    """Gives a colliding event a new id, made from its content so that a repeat of it gets the same one."""
     event.id += f"~{fingerprint(event):016x}"
     event.problem = event.problem or ID_COLLISION
 

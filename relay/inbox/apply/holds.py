@@ -1,4 +1,4 @@
-"""Parked events and the later ones that they hold, kept in the database as bytes."""
+"""A sink's holds: parked events, and the later events of their aggregates, stored as raw records."""
 
 import random
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from relay.postgres.queries import Queries
 from relay.runtime.loop import LONGEST_BACKOFF, retry_delay
 
 _MOST_HOLDS = 1000
-# A timed retry of one of these would apply an event that only an operator can vouch for, or kill the process.
+# A timed retry of one of these would apply an event that an operator must approve, or crash the process.
 _FOR_OPERATORS = (UNREADABLE_HEADERS, ID_COLLISION, PROCESS_DIED)
-# One with its neighbours, then two alone.
+# The first crash may be another hold's fault. After it the hold is retried alone, and two more crashes park it.
 _UNFINISHED_RETRIES_TO_PARK = 3
 
 
 class HoldCounts(NamedTuple):
-    """A sink's holds in figures. `waiting` counts aggregates, whose events are among the `held`."""
+    """Counts of a sink's holds. `waiting` counts aggregates, whose events are among the `held`."""
 
     parked: int
     held: int
@@ -37,7 +37,7 @@ class HoldCounts(NamedTuple):
 
 
 class _Hold(NamedTuple):
-    """A hold as its retry finds it."""
+    """A hold's row, as read at the start of its retry."""
 
     error: str | None
     attempts: int
@@ -50,7 +50,7 @@ class _Hold(NamedTuple):
 
 
 class _HoldState(NamedTuple):
-    """What a hold becomes. Without an error it is being released; with an error and no attempts, it waits."""
+    """A hold's next state. Without an error it is being released; with an error and no attempts, it waits."""
 
     error: str | None
     attempts: int
@@ -76,9 +76,12 @@ class SinkHolds:
         self._queries, self._reader, self._retry, self._blame = queries, reader, retry, blame
 
     def lock(self, conn: Connection, events: list[Received]) -> tuple[set[str], set[bytes]]:
-        """Ids that are set aside or discarded, with all such ids among these events; and the events' open holds,
-        locked until the commit. The offsets must be locked: parking moves one, so then this cannot be stale."""
-        # A few ids are cheaper to fetch than a batch's are to look up.
+        """Locks the events' open holds. Returns ids that are set aside or discarded, and those holds.
+
+        The ids include every such id among these events. The caller must have locked the offsets: parking an event
+        moves an offset, so the answer then stays true until the commit.
+        """
+        # If few ids are set aside, fetching them all is cheaper than looking up each of the batch's.
         few = len(events) // 4
         [(any_hold, ids)] = conn.run(self._queries["anything_aside"], limit=few + 1)
         holds = set()
@@ -91,7 +94,7 @@ class SinkHolds:
         return set(ids), holds
 
     def set_aside(self, conn: Connection, events: list[Received], open_holds: set[bytes]) -> list[Received]:
-        """Returns the events that opened a hold. Nothing in an event can make this fail."""
+        """Stores the events in their holds, and returns those that opened one. No event's content can make it fail."""
         heads = _heads([event for event in events if self._reader.hold_of(event) not in open_holds])
         states = {hold: self._state_after(event, None) for hold, event in heads.items()}
         conn.run(self._queries["open_holds"], **_state_columns(states))
@@ -113,12 +116,12 @@ class SinkHolds:
         return list(heads.values())
 
     def begin_retries(self, conn: Connection, most: int) -> list[bytes]:
-        """Takes the holds that are due. It runs outside a transaction, so that it outlives a crash in `retry`."""
+        """Claims the holds that are due. It runs outside a transaction, so that a crash in `retry` is counted."""
         due = conn.run(self._queries["begin_retries"], limit=min(most, _MOST_HOLDS), died=PROCESS_DIED)
         return [hold for (hold,) in due]
 
     def uncount_retries(self, conn: Connection, holds: list[bytes]) -> None:
-        """Undoes `begin_retries`, so that these do not look as if a process had died on them."""
+        """Undoes `begin_retries`, so that the unfinished retries are not taken for crashes."""
         conn.run(self._queries["uncount_retries"], holds=byteas(holds))
 
     def retry(
@@ -142,7 +145,7 @@ class SinkHolds:
         for row_id, event_id, digest, *record, names, values, is_corrected in rows:
             hold = holds[digest]
             headers = list(zip(map(bytes.decode, names or ()), values or (), strict=True))
-            # Only an operator's retry of that very record does without its headers.
+            # A record with unreadable headers is applied without them only when an operator retries that record.
             event = self._reader.read(*record, None if names == [] and not hold.error else headers)  # type: ignore[call-arg]
             event.hold, row_ids[event] = digest, row_id
             if was_renamed(event, event_id):
@@ -211,6 +214,7 @@ def _state_columns(states: dict[bytes, _HoldState]) -> dict[str, object]:
 
 
 def _heads(events: list[Received]) -> dict[bytes, Received]:
+    """The first of these events in each hold."""
     heads: dict[bytes, Received] = {}
     for event in events:
         assert event.hold

@@ -7,7 +7,7 @@ from relay.inbox.consumer.records import Received
 
 @dataclass
 class BatchOutcome:
-    """What became of the first `count` events. Those in `aside` are to be parked, or held if they have no problem."""
+    """What became of a batch's first `count` events. Those `aside` are parked if they have a problem, or else held."""
 
     count: int = 0
     applied: list[Received] = field(default_factory=list)

@@ -1,4 +1,8 @@
-"""Packs a batch's parameters on the thread that fetches, which has time while the batch before it is written."""
+"""Keeps the database busy on a backlog, by overlapping the work of a sink's two threads.
+
+While the writer waits for PostgreSQL, the polling thread reads the next batch and packs its parameters. While the
+writer prepares a statement, the polling thread keeps out of its way.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,7 +22,7 @@ _HEAD_START = 0.25
 
 
 class Prepacker(Generic[T]):
-    """Needs no lock: a race can only cost a second packing."""
+    """Caches a statement's packed parameters for the next batch. It has no lock: a race only packs them twice."""
 
     def __init__(self, pack: Callable[[list[Received]], T]) -> None:
         self._pack = pack
@@ -29,7 +33,7 @@ class Prepacker(Generic[T]):
             self._ready = [*self._ready, (list(events), self._pack(events))][-_KEPT:]
 
     def take(self, events: list[Received]) -> T:
-        """What was packed ahead serves only these very events. Any others are packed now."""
+        """The parameters for exactly these events: from the cache if they were prepacked, and otherwise packed now."""
         ready = self._ready
         for place, (expected, packed) in enumerate(ready):
             if expected == events:

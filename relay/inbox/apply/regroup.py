@@ -1,9 +1,9 @@
-"""Keeps a sink's holds effective when its settings change.
+"""Moves set-aside events to the right holds after a sink's settings change.
 
-A hold is named by a digest of the aggregate id, so a later event finds it only if both were read alike. Whenever
-a member is assigned partitions, it works out the holds of their set-aside events again, and moves the events or
-refuses to run. Each event is looked at once for each change of settings, and once after it was set aside: the member
-that did that may have been of a release which notes no settings.
+A hold is named by a digest of the aggregate id, so a later event finds it only if both ids were read with the same
+settings. Whenever a member is assigned partitions, it computes the holds of their set-aside events again, and moves
+the events or refuses to run. Each event is checked once for each change of settings, and once after it was set
+aside, since an older release may have done that without recording its settings.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -31,7 +31,7 @@ _ROW_BYTES = 2048  # allowed for a row's headers and ids
 
 
 class _Checked(NamedTuple):
-    """A partition's events up to the row id `to` are in the holds that these settings give."""
+    """How far a partition was checked: its events up to the row id `to` are in the holds that `settings` give."""
 
     settings: dict[str, Any] | None = None
     to: int = 0
@@ -74,7 +74,7 @@ class _Move(NamedTuple):
 
 
 class Regrouper:
-    """Used once, in the positioning transaction, with the partitions' offsets locked."""
+    """Checks and moves some partitions' held events. Used once, in the positioning transaction, with offsets locked."""
 
     def __init__(self, settings: Settings, sink: str) -> None:
         self._sink, self._own = sink, settings.sinks[sink]
@@ -86,7 +86,7 @@ class Regrouper:
         self._checked: dict[Partition, _Checked] = {}
 
     def run(self, conn: Connection, partitions: Collection[Partition]) -> None:
-        """Raises Refusal if a later event could pass a hold."""
+        """Moves the events that need it. Raises Refusal if a later event could overtake a hold."""
         self._checked = {(t, n): _Checked(*rest) for t, n, *rest in conn.run(self._queries["checked"])}
         looked_at = set(partitions)
         if any(self._checked[p].settings != self._settings for p in partitions):
@@ -106,13 +106,13 @@ class Regrouper:
         )
 
     def _unchecked(self, conn: Connection, partitions: Collection[Partition]) -> list[tuple[int, int]]:
-        """The events' row ids and sizes."""
+        """The row ids and sizes of the events that were not yet checked under these settings."""
         after = [c.to if (c := self._checked[p]).settings == self._settings else 0 for p in partitions]
         bounds = {**partition_columns(partitions), "after": integers(after), "lowest": min(after, default=0)}
         return conn.run(self._queries["events_after"], **bounds).fetchall()
 
     def _rows(self, conn: Connection, events: list[tuple[int, int]]) -> Iterator[_SetAside]:
-        """A page at a time, since an incident can set aside more than fits in memory."""
+        """Reads the events a page at a time, since an incident can set aside more than fits in memory."""
         with_value = bool(self._own.aggregate_id)
         totals = accumulate(_ROW_BYTES + size * with_value for _, size in events)
         for _, page in groupby(zip(events, totals, strict=True), lambda pair: pair[1] // _PAGE_BYTES):
@@ -136,14 +136,14 @@ class Regrouper:
         if not self._own.hold:
             return lone_digest(row.event_id)
         source, before = self._own.aggregate_id, self._checked.get((row.topic, row.partition), _Checked())
-        # A record that lacks the source goes by its key, but its aggregate's next one may well have it.
+        # A record without the aggregate_id field falls back to its key, but the aggregate's next may have the field.
         reader = self._readers[self._own.format]
         lacks_source = bool(source) and row._replace(key=None).read_by(reader).aggregate_id is None
         if before.settings and before.settings["aggregate_id"] != source:
             if shared != row.hold or lacks_source:
                 raise self._refusal(row, f"to {_shown(before.settings['aggregate_id'])}")
         elif shared != row.hold and row.id > before.to and not self._any_format_gives_hold(row):
-            # Nothing says how it was read, but only another aggregate_id can have given it that hold.
+            # Its settings were not recorded, but no format explains its hold, so aggregate_id has changed.
             raise self._refusal(row, "to what it was")
         return row.hold if lacks_source or shared is None else shared
 
@@ -154,12 +154,15 @@ class Regrouper:
         setting = f"sinks.{self._sink}.aggregate_id"
         return Refusal(
             f"{setting} has changed to {_shown(self._own.aggregate_id)} while event {row.event_id[:200]!a} is parked "
-            f"or held, so later events could overtake it. Set it back {back}, retry or discard the events that "
-            f"`relay parked list --sink {self._sink}` shows, and then change it."
+            f"or held, so later events could overtake it.",
+            fix=f"Set it back {back}, retry or discard the events that "
+            f"`relay parked list --sink {self._sink}` shows, and then change it.",
         )
 
     def _move(self, conn: Connection, moves: list[_Move]) -> None:
-        """A hold's row describes its oldest event, so it follows that event if it is the oldest in its new hold too."""
+        """Moves the events. A hold's row describes its oldest event, so it follows that event if it stays the
+        oldest.
+        """
         holds = byteas(list({hold for move in moves for hold in (move.old, move.new)}))
         before: dict[int, bytes] = dict(conn.run(self._queries["heads"], holds=holds).fetchall())
         conn.run(

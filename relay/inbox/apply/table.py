@@ -1,4 +1,4 @@
-"""The inbox table: one row for each event that a sink has taken."""
+"""The inbox table: one dedup record for each event that a sink has applied."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -19,7 +19,7 @@ from relay.postgres.queries import Queries, compose
 
 
 def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Queries:
-    """Without `table`, only the queries on the relay's own tables can be used."""
+    """One sink's named queries. Without `table`, only those on the relay's own tables can be used."""
     as_bytes = sink in settings.sinks and not load_format(settings.sinks[sink].format).is_json
     content, content_type, sent_type = ("raw", "bytea", "bytea") if as_bytes else ("payload", "jsonb", "text")
     return Queries(
@@ -34,6 +34,7 @@ def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Q
 
 
 def positions(events: list[Received]) -> dict[str, object]:
+    """The events' ids, types, places in Kafka and fingerprints, as array parameters."""
     return {
         "ids": texts([event.id for event in events]),
         "aggregate_ids": texts([event.aggregate_id for event in events]),
@@ -46,6 +47,8 @@ def positions(events: list[Received]) -> dict[str, object]:
 
 
 class Inbox:
+    """Writes and looks up dedup records. For a sink without a handler, they also store the payload and headers."""
+
     def __init__(self, queries: Queries, *, stores: bool, as_bytes: bool) -> None:
         self._queries, self._stores = queries, stores
         self.on_send: Callable[[], None] = lambda: None
@@ -61,7 +64,7 @@ class Inbox:
         return values
 
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
-        """Returns the events that are new. Their ids must differ."""
+        """Records the events, whose ids must differ, and returns those that were new."""
         values = self.prepacker.take(events)
         self.on_send()
         new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))

@@ -31,22 +31,24 @@ from relay.runtime import metrics
 
 
 class OffsetsMoved(Exception):
-    """The database is not where the sink left it: another member wrote, a commit was in doubt, or it was restored."""
+    """The stored offsets are not those expected: another member wrote, a commit was in doubt, or there was a
+    restore.
+    """
 
 
 class Undecided(Exception):
-    """An event fails and no other succeeds, so for now it is an outage."""
+    """An event fails and no other succeeds, so the failure counts as an outage for now."""
 
     def __init__(self, suspect: Received, failure: AttemptFailure) -> None:
         self.suspect, self.cause = suspect, failure.cause
 
 
 class _RollBack(Exception):
-    pass
+    """Ends a witness's trial, of which nothing is kept."""
 
 
 class Transactions:
-    """One worker's. It outlives its connections, and `prepare` comes first on each."""
+    """Runs one worker's transactions. It outlives its connections: call `prepare` first on each."""
 
     def __init__(self, settings: Settings, sink: str, handler: Handler | None, cluster: Cluster) -> None:
         self._settings, self._name, self._handler = settings, sink, handler
@@ -56,10 +58,10 @@ class Transactions:
         self._journal = CallJournal(settings, sink, self._blame)
         self._witnesses = Witnesses(settings, cluster, self.reader, self._blame)
         self._begun_retries: list[bytes] = []
-        self.abandoned = False  # set from another thread: the batch in hand is not to be committed
+        self.abandoned = False  # set from another thread: the current batch must not commit
 
     def prepare(self, conn: Connection) -> None:
-        """Raises ConfigError if the sink cannot work on this database."""
+        """Builds the queries and checks the handler. Raises ConfigError if the sink cannot work on this database."""
         self._queries = sink_queries(self._settings, self._name, open_inbox(conn, self._settings))
         self.applier = Applier(self._sink, self._queries, self.reader, self._handler, self._blame)
         self._holds = SinkHolds(self._queries, self.reader, self._settings.retry, self._blame)
@@ -69,19 +71,19 @@ class Transactions:
                 self._advance(conn, {})
             except psycopg.ProgrammingError as error:
                 raise ConfigError(
-                    f"Sink {self._name}: {describe(error)}. `relay doctor` prints the fix."
+                    f"Sink {self._name}: {describe(error)}.", fix="`relay doctor` prints the fix."
                 ) from None
             if self._handler:
                 self._handler.check(conn)
             elif self._sink.model_fields_set <= {"topics"} and conn.value(self._queries["had_handler"]):
                 raise ConfigError(
-                    f"Sink {self._name} has run with a handler, which would never get the events stored now. "
-                    "Start it with the settings that name the handler. To store its events from now on, "
-                    f'set sinks.{self._name}.format = "{self._sink.format}".'
+                    f"Sink {self._name} has run with a handler, which would never get the events stored now.",
+                    fix="Start it with the settings that name the handler. To store its events from now on, "
+                    f'set sinks.{self._name}.format = "{self._sink.format}".',
                 )
 
     def look_for_crashes(self, conn: Connection) -> None:
-        """Follows each assignment. Only a Python handler can kill the process."""
+        """Loads the call journal after an assignment. Only a Python handler can crash the process."""
         if isinstance(self._handler, PythonHandler):
             self._journal.load(conn)
 
@@ -130,7 +132,7 @@ class Transactions:
 
     def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> BatchOutcome | None:
         """Tries the holds that are due, at most `most` events. Returns None if none was due."""
-        if self._begun_retries:  # they failed, but this process is alive
+        if self._begun_retries:  # the last round failed without a crash
             self._holds.uncount_retries(conn, self._begun_retries)
             self._begun_retries = []
         due = self._begun_retries = self._holds.begin_retries(conn, most)
@@ -147,7 +149,7 @@ class Transactions:
         return retried.outcome
 
     def _find_witness(self, conn: Connection, suspect: Received, batch: FetchedBatch) -> bool:
-        """Whether another aggregate's event succeeds. Nothing of it is kept: its offset comes after the suspect's."""
+        """Whether another aggregate's event succeeds. It is rolled back, since its offset comes after the suspect's."""
         wanted = self.applier.is_wanted
         for candidate in self._witnesses.candidates(suspect, batch.events, batch.unfetched, wanted):
             if isinstance(self._handler, PythonHandler):

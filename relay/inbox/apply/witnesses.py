@@ -1,4 +1,4 @@
-"""Chooses other aggregates' events to try beside a suspect, so that it can be told from an outage."""
+"""Chooses witnesses: other aggregates' events whose success shows that a suspect's failure is not an outage."""
 
 import random
 import time
@@ -16,11 +16,11 @@ _MOST_REMEMBERED = 200_000
 
 
 class Witnesses:
-    """One worker's. A candidate is its aggregate's next event, so the handler sees nothing out of order."""
+    """Finds one worker's candidates. Each is its aggregate's next event, so the handler sees nothing out of order."""
 
     def __init__(self, settings: Settings, cluster: Cluster, reader: RecordReader, blame: Blame) -> None:
         self._settings, self._cluster, self._reader, self._blame = settings, cluster, reader, blame
-        self.proven: Received | None = None  # the last that succeeded, which serves until it is applied
+        self.proven: Received | None = None  # the last witness that succeeded, which is tried first
         self._scanned_to: dict[Partition, int] = {}
         self._scanned_holds: set[int] = set()
 
@@ -31,7 +31,9 @@ class Witnesses:
         unfetched: Mapping[Partition, int],
         is_wanted: Callable[[Received], bool],
     ) -> Iterator[Received]:
-        """A few, and others each time. `unfetched` is where each partition goes on, if the batch is full."""
+        """Yields a few events to try, different ones each time. With `unfetched` offsets, it also looks past the
+        batch.
+        """
         if proven := self.proven:
             self.proven = None
             yield proven
@@ -45,7 +47,7 @@ class Witnesses:
             yield found
 
     def _is_eligible(self, event: Received, suspect: Received) -> bool:
-        """One that failed too gets its next turn after the suspect has had one."""
+        """Whether the event can be a witness. One that has failed too must wait until the suspect has failed again."""
         return not event.problem and self._blame.failed_at(event) < self._blame.failed_at(suspect)
 
     def _scan_past_batch(

@@ -26,7 +26,7 @@ from relay.postgres.link import CheckedLink
 
 log = structlog.get_logger()
 
-# A client needs longer than this to follow a topic that was deleted and created again.
+# How long a check of the topics' ids stays valid. A client takes longer to follow a topic that is created again.
 _TOPIC_ID_MAX_AGE = 0.25
 _IDLE_TOPIC_ID_MAX_AGE = 2.0
 
@@ -36,7 +36,9 @@ class TopicReplaced(Exception):
 
 
 class Writer:
-    """One worker's connection and batch size. Its methods run on the writer's thread, unless they say otherwise."""
+    """One worker's connection, and the jobs that use it. Methods run on the writer's thread, unless they say
+    otherwise.
+    """
 
     def __init__(
         self, settings: Settings, sink: str, handler: Handler | None, cluster: Cluster, batch_time: float
@@ -70,20 +72,23 @@ class Writer:
         self._link.close()
 
     def abandon(self) -> None:
-        """From another thread: the batch in hand is not to be committed, and the server can stop working on it."""
+        """Stops the current batch from committing, and cancels its statement. Called from another thread."""
         self._transactions.abandoned = True
         if self._conn and not self._conn.closed:
             with suppress(psycopg.Error):
                 self._conn.cancel_safe(timeout=1)
 
     def last_progress(self) -> float:
-        """From another thread: when the work last moved. A call that would be interrupted if it hung is moving."""
+        """When the latest attempt began, or now if a hang would be interrupted anyway. Called from another thread."""
         if self._conn and hangs.can_interrupt(self._conn):
             return time.monotonic()
         return self._transactions.applier.attempts.began
 
     def interrupt_hung_handler(self) -> Exception | None:
-        """From another thread. If it returns an error, the writer's thread is lost and another must take over."""
+        """Interrupts a handler that has hung, and returns its error. Called from another thread.
+
+        After an error the writer's thread is lost, and the caller must start another.
+        """
         hang = self._conn and hangs.interrupt_if_hung(self._conn, self._sink.handler_timeout)
         if not hang:
             return None
@@ -97,6 +102,7 @@ class Writer:
     def position(
         self, partitions: Collection[Partition], out_of_range: Collection[Partition]
     ) -> dict[Partition, SinkPosition]:
+        """Decides and stores where each of these partitions starts."""
         self._transactions.look_for_crashes(self.connect())
         return self.offsets.position(self.connect(), partitions, out_of_range)
 
@@ -115,7 +121,11 @@ class Writer:
         return Written(batch.offsets_after(outcome.count), batch.events[outcome.count :], outcome.applied)
 
     def retry_holds(self, positions: dict[Partition, SinkPosition]) -> BatchOutcome | None:
-        """Retries the holds that are due, and notices a restore. Returns None if no hold was due."""
+        """Retries the holds that are due, and returns None if none was.
+
+        It also checks the stored offsets and the topics' ids, so that an idle sink notices a restore or a new
+        topic.
+        """
         conn = self.connect()
         outcome = self._transactions.retry(conn, self._limit.begin_retries(), self._timer())
         self._limit.retries_committed(outcome)
@@ -132,7 +142,7 @@ class Writer:
         return lambda: time.monotonic() > deadline or self.end_early.is_set()
 
     def _check_topics(self, positions: dict[Partition, SinkPosition], max_age: float) -> None:
-        """Records fetched from a new topic at the old one's offsets would overtake the ones before them."""
+        """Raises TopicReplaced if a topic was created again: reading it at the old offsets would skip records."""
         started = time.monotonic()
         if started - self._topics_checked < max_age:
             return

@@ -1,4 +1,4 @@
-"""Records that a sink passed over because its group's offset was moved forward, kept until an operator decides."""
+"""Records that a sink skipped because its group's offset was moved forward, noted until an operator decides."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Jump(NamedTuple):
 
 
 class Jumps:
-    """One sink's jumps. Writers hold its positioning turn."""
+    """Reads and writes one sink's skipped ranges. A caller that writes must hold the sink's positioning lock."""
 
     def __init__(self, settings: Settings, sink: str) -> None:
         self._group = settings.group_of(sink)
@@ -40,7 +40,7 @@ class Jumps:
         return {(topic, number): Jump(ranges) for topic, number, ranges in conn.run(self._queries["jumps"])}
 
     def record(self, conn: Connection, partition: Partition, old: int, new: int) -> Jump:
-        """A move forward is added and audited. After a move back, what will be read is no longer skipped."""
+        """Notes a move of the offset. A move forward adds a range and is audited; a move back trims the ranges."""
         before = self.read(conn).get(partition, Jump([])).ranges
         ranges = [[first, min(end, new)] for first, end in before if first < new]
         topic, number = partition
@@ -57,11 +57,12 @@ class Jumps:
 
 
 def back_arguments(sink: str, partition: Partition, first: int) -> list[str]:
-    """Of the command that reads the skipped records. It names an offset, since the sink may move on meanwhile."""
+    """The arguments of the command that rewinds to the skipped records. It names an offset, as the sink moves on."""
     return [*_reset_of(sink, partition), "--to-offset", str(first)]
 
 
 def accept_arguments(sink: str, partition: Partition) -> list[str]:
+    """The arguments of the command that accepts the skip."""
     return [*_reset_of(sink, partition), "--shift-by", "0"]
 
 

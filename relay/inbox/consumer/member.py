@@ -45,7 +45,7 @@ _REQUIRED = {
 
 @dataclass(eq=False)
 class Assignment:
-    """One assignment of one partition. Until it has a position it is paused, and its records are dropped."""
+    """The state of one assigned partition. Until it has a position it is paused, and its records are dropped."""
 
     position: SinkPosition | None = None
     fetched: int = 0  # the next offset to read
@@ -56,10 +56,13 @@ class Assignment:
 
 
 class Member:
-    """Used by one thread. Its callbacks never raise: that would drop records after the position has moved.
+    """One worker's Kafka consumer, with its partitions' positions and a buffer of fetched events.
 
-    The client is only ever given absolute offsets that the database holds, and may not reset one. So it moves
-    forward only by reading, and a race between a seek, a pause and a rebalance can only repeat records.
+    Only the polling thread changes it. Its callbacks never raise, because the client would then drop records that
+    its position has already passed.
+
+    The client is only given absolute offsets that the database holds, and may not reset one. So it moves forward
+    only by reading, and a race between a seek, a pause and a rebalance can only repeat records.
     """
 
     def __init__(
@@ -119,7 +122,7 @@ class Member:
         return max(len(self.buffer) / self._limits.batch_size, self.buffer_bytes / self._limits.batch_bytes)
 
     def fetch(self, wait: float, room: int) -> bool:
-        """Waits for the first record only, and takes what else is there. Returns whether anything came."""
+        """Adds records to the buffer, waiting for the first one only. Returns whether anything came."""
         most = min(max(room, 1), _FETCH_COUNT)
         try:
             messages = self._consumer.consume(1, wait) if wait else self._consumer.consume(most, 0)
@@ -144,7 +147,7 @@ class Member:
                 continue
             try:
                 headers = headers_of(message) or ()
-            except (UnicodeDecodeError, SystemError):  # a second call's result would crash the interpreter
+            except (UnicodeDecodeError, SystemError):  # never ask again: that crashes the interpreter
                 headers = None
             key, value = message.key(), message.value()
             event = read(topic, partition, offset, message.timestamp()[1], key, value, headers)  # type: ignore[arg-type]
@@ -202,6 +205,7 @@ class Member:
         self.commit()  # at once, so that an operator's reset is honoured only once
 
     def start_at(self, partition: Partition, position: SinkPosition) -> None:
+        """Seeks to the position and resumes the partition. At a gap, it logs the fix and stays paused."""
         assignment = self.assignments[partition]
         if self._topic_ids.setdefault(partition[0], position.topic_id) != position.topic_id:
             raise KafkaUnavailable(f"topic {partition[0]} was deleted and created again")
@@ -227,6 +231,7 @@ class Member:
             self._consumer.resume([TopicPartition(*partition)])
 
     def unposition(self, partitions: Iterable[Partition]) -> None:
+        """Pauses these partitions and drops their buffered events, until their stored offsets are read again."""
         dropped = set(partitions)
         for partition in dropped:
             self.assignments[partition].position = None
@@ -234,7 +239,7 @@ class Member:
         self._drop(dropped)
 
     def set_paused(self, paused: bool) -> None:
-        """A pause drops what the client has prefetched. It goes on after the last record that it gave us."""
+        """Pauses or resumes every positioned partition. The client resumes after the last record that it delivered."""
         self.paused, self.last_progress = paused, time.monotonic()
         positioned = _listed(
             partition for partition, assignment in self.assignments.items() if assignment.position
@@ -281,7 +286,9 @@ class Member:
         self._prepend(kept)
 
     def commit(self, *, wait: bool = False) -> None:
-        """For Kafka's tools and dashboards. A failure costs nothing, since the database's offsets win."""
+        """Commits the stored offsets to the group, for Kafka's tools. A failure is harmless: the database's offsets
+        win.
+        """
         if self._logged_errors and files_stamp(self._settings) != self._stamp:
             replaced = KafkaUnavailable("Kafka: a credentials file was replaced, and is read again")
             self._failure = self._failure or replaced
@@ -301,7 +308,9 @@ class Member:
             self._on_commit(error.args[0], offsets)
 
     def leave(self, *, commit: bool) -> None:
-        """Gives up after a few seconds: with Kafka down, the client would wait out its session."""
+        """Leaves the group. It gives up after a few seconds, since with Kafka down the client would wait a whole
+        session.
+        """
 
         def close() -> None:
             with suppress(KafkaException, RuntimeError, SystemError):

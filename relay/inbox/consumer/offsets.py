@@ -26,6 +26,8 @@ MARK = "outbox-relay"
 
 
 class SinkPosition(NamedTuple):
+    """A sink's place in one partition, as its row in the offsets table has it. `offset` is the next to apply."""
+
     topic_id: str
     offset: int
     pruned_below: int = 0
@@ -33,11 +35,12 @@ class SinkPosition(NamedTuple):
 
 
 def is_foreign(committed: TopicPartition | None) -> bool:
+    """Whether something other than a sink committed this group offset."""
     return committed is not None and committed.metadata != MARK
 
 
 def is_reset(settings: Settings, sink: str, committed: TopicPartition | None) -> bool:
-    """Whether the group's offset wins over one that the sink has stored.
+    """Whether the group's offset is an operator's reset, which wins over the stored offset.
 
     A consumer commits the leader epoch of the record that it read, and Kafka's reset tool commits none. Some
     consumers commit none either, which is why a jump forward is reported.
@@ -80,7 +83,9 @@ class Offsets:
         )
 
     def reset(self, conn: Connection, partition: Partition, topic_id: str, offset: int) -> None:
-        """Stores an operator's choice, which settles any jump and ends a takeover from another consumer."""
+        """Stores an operator's choice of offset. It clears any skipped ranges, and ends a takeover from another
+        consumer.
+        """
         self.store(conn, partition, topic_id, offset)
         self.jumps.forget(conn, partition)
         conn.run(self._positioning["own"], **partition_columns([partition]))
@@ -88,9 +93,10 @@ class Offsets:
     def position(
         self, conn: Connection, partitions: Collection[Partition], out_of_range: Collection[Partition]
     ) -> dict[Partition, SinkPosition]:
-        """Stores where each partition starts. For the `doubted`, it also looks whether that offset still exists.
+        """Decides and stores where each partition starts. For those `out_of_range`, it also checks for a gap.
 
-        It also brings the partitions' holds in line with the settings, and raises Refusal if it cannot.
+        It also moves the partitions' held events to the holds that the settings give, and raises Refusal if it
+        cannot.
         """
         topics = self._cluster.describe(topic for topic, _ in partitions)
         for topic, number in partitions:
@@ -149,7 +155,9 @@ class Offsets:
         return {partition: stored[partition] for partition in partitions}
 
     def inherited(self, conn: Connection) -> set[Partition]:
-        """Partitions that the group's earlier consumer may still be reading: the sink has never had them."""
+        """The partitions taken over from another consumer and never yet assigned to the sink, so that one may still
+        read them.
+        """
         return set(conn.run(self._positioning["inherited"]))
 
     def measure_jumps(self, conn: Connection) -> None:
@@ -158,23 +166,24 @@ class Offsets:
         metrics.SKIPPED.labels(self._sink).set(skipped)
 
     def takes_over(self, topic: str, group: dict[Partition, TopicPartition]) -> bool:
-        """For a topic without stored offsets: another consumer has read it in this group, and the sink never has."""
+        """Whether only other consumers have committed offsets for this topic in the sink's group."""
         commits = [committed for (name, _), committed in group.items() if name == topic]
         return bool(commits) and all(map(is_foreign, commits)) and topic not in self.awaited_topics
 
     def _initial_offsets(
         self, topic: str, info: TopicInfo, group: dict[Partition, TopicPartition]
     ) -> dict[Partition, int]:
-        """Every partition gets its offset at once, so one without an offset is one that was added later."""
+        """The first offsets for a new topic. All its partitions get one, so any without an offset was added later."""
         partitions = partitions_of({topic: info})
         # With group offsets the sink is not new: its database was restored, or it follows another consumer.
         is_new = topic not in self.awaited_topics and not any(partition in group for partition in partitions)
         start = self._settings.sinks[self._sink].start if is_new else "earliest"
         if start == "error":
             raise Refusal(
-                f'Sink {self._sink} has no offsets for {topic}, and its start is "error". Choose them with '
+                f'Sink {self._sink} has no offsets for {topic}, and its start is "error".',
+                fix="Choose them with "
                 f"`relay offsets reset {self._sink} --topic {topic} --to-earliest` (or --to-latest, "
-                "--to-datetime)."
+                "--to-datetime).",
             )
         initial = (self._cluster.end_offsets if start == "latest" else self._cluster.start_offsets)(
             partitions
@@ -223,6 +232,7 @@ class Offsets:
 
 
 def find_gap(offset: int, low: int, high: int) -> str | None:
+    """Describes why an offset is outside a partition's range, or returns None if it is inside."""
     if offset < low:
         return f"offsets {offset} to {low - 1} were deleted before they were read"
     if offset > high:

@@ -1,4 +1,4 @@
-"""How a sink's settings become its members' group protocol and identity."""
+"""Turns a sink's settings into its consumers' group protocol and identity."""
 
 from confluent_kafka import KafkaError
 
@@ -15,8 +15,9 @@ def group_properties(settings: Settings, sink: str, worker: int) -> dict[str, ob
     if own.protocol == "consumer" or given.get("group.protocol") == "consumer":
         if refused := [name for name in _CLASSIC_ONLY if name in given]:
             raise ConfigError(
-                f"kafka.properties: remove {' and '.join(refused)}. Under the consumer protocol, which sink "
-                f"{sink} uses, the broker decides these."
+                f"remove {' and '.join(refused)}. Under the consumer protocol, which sink "
+                f"{sink} uses, the broker decides these.",
+                setting="kafka.properties",
             )
         properties["group.protocol"] = "consumer"
     else:
@@ -34,12 +35,12 @@ def half_poll_interval(settings: Settings) -> float:
 
 
 def fatal_error(error: KafkaError, sink: str, instance: object) -> Exception:
-    """What to do about an error that has ended the client."""
+    """The exception to raise for a fatal client error: Refusal ends the process, and any other rebuilds the client."""
     text = explain(error)
     duplicate = f"Another member of sink {sink} has the instance id {instance!r}"
     fix = "Give each process its own host name or RELAY_KAFKA_INSTANCE_ID"
     if instance and "fenced" in text.lower():
-        return Refusal(f"{duplicate}, and has taken this one's place. {fix}.")
+        return Refusal(f"{duplicate}, and has taken this one's place.", fix=f"{fix}.")
     if instance and "instance id" in text.lower().replace("_", " "):
         # Under the consumer protocol it may be this process's killed predecessor, whose session will end.
         return KafkaUnavailable(f"{duplicate}. Waiting for it to leave. {fix}.")

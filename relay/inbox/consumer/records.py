@@ -1,4 +1,4 @@
-"""Reads any Kafka record as an event. It never raises: what is wrong with a record travels with it."""
+"""Reads any Kafka record as an event. A bad record raises nothing: its event carries the `problem`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ UNREADABLE_HEADERS = (
     "A retry applies the record without them"
 )
 
-# Lengths in characters, which have up to four bytes. Below these, no limit needs a closer look.
+# Lengths in characters, which have up to four bytes. A record below these is within every limit.
 _SHORT_ID = limits.ID_BYTES // 4
 _SMALL_RECORD = limits.HEADER_BYTES // 4
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Received(Event):
-    """An event with the record that it came from, which is what gets parked."""
+    """An event together with the raw record that it came from, which is stored if the event is parked."""
 
     timestamp: int = 0
     key: bytes | None = None
@@ -40,6 +40,7 @@ class Received(Event):
 
 
 def aggregate_digest(event: Event) -> bytes | None:
+    """The name of the hold for the event's aggregate, or None if it has no aggregate."""
     return (
         None
         if event.aggregate_id is None
@@ -48,11 +49,13 @@ def aggregate_digest(event: Event) -> bytes | None:
 
 
 def lone_digest(event_id: str) -> bytes:
-    """The hold of an event that holds nothing back."""
+    """The name of a hold for this event alone, which stops no other event."""
     return sha256(f"\0{event_id}".encode()).digest()
 
 
 class RecordReader:
+    """Turns records into events, by one sink's format and its `event_id` and `aggregate_id` settings."""
+
     def __init__(self, settings: SinkSettings) -> None:
         self._settings = settings
         self.format = load_format(settings.format)
@@ -61,7 +64,7 @@ class RecordReader:
         )
 
     def hold_of(self, event: Received) -> bytes:
-        """An event without an aggregate, or of a sink that holds nothing back, stands alone."""
+        """The hold that the event belongs in: its aggregate's, or its own if it has none or `hold` is false."""
         if event.hold is None:
             shared = aggregate_digest(event) if self._settings.hold else None
             event.hold = shared or lone_digest(event.id)
@@ -77,7 +80,7 @@ class RecordReader:
         value: bytes | None,
         raw_headers: Headers | None,
     ) -> Received:
-        """`raw_headers` is None if they could not be read."""
+        """Returns the record's event. `raw_headers` is None if the client could not read them."""
         headers: dict[str, str | None]
         try:
             headers = {name: header.decode() for name, header in raw_headers}  # type: ignore[union-attr]
@@ -117,13 +120,14 @@ class RecordReader:
         return event
 
     def _complete(self, event: Received) -> None:
+        """The slow path: checks the limits, decodes the format, and finds the id and the aggregate."""
         try:
             _check_sizes(event)
             self.format.decode(event, event.key)
             if self._settings.aggregate_id:
                 event.aggregate_id = self._named(event, self._settings.aggregate_id) or event.aggregate_id
             if source := self._settings.event_id:
-                # Not the id header: it would be another id than the one that the setting names.
+                # No fallback to the id header: a repeat could then have two different ids.
                 event.id = self._named(event, source) or ""
                 if not event.id and event.raw is not None:
                     raise BadEvent(f"the record has no {source}, which is to be its event id")

@@ -1,4 +1,4 @@
-"""Takes the work away from a Python handler that does not return.
+"""Interrupts a Python handler that does not return.
 
 Python cannot kill a thread. So the handler's session is cut, which frees its locks, and its thread is told to end
 at its next instruction. A thread that is blocked in a system call stays until that returns.
@@ -36,7 +36,7 @@ def can_interrupt(conn: Connection) -> bool:
 
 
 def interrupt_if_hung(conn: Connection, timeout: float) -> Hang | None:
-    """Called from another thread than the handler's."""
+    """Interrupts the connection's handler if it has hung. Must be called from a thread other than the handler's."""
     call, idle_since, now = CALLS.get(conn), conn.idle_since, time.monotonic()
     if call is None:
         return None
@@ -44,7 +44,7 @@ def interrupt_if_hung(conn: Connection, timeout: float) -> Hang | None:
     silent = idle_since is not None and now - max(idle_since, call.began) > timeout + 1
     if not (silent or now - call.began > max(_LONGEST_CALL, 3 * timeout)) or not can_interrupt(conn):
         return None
-    # Whichever thread takes the call out of the table goes on with the work.
+    # The handler may return just now. Whichever thread removes the call from CALLS carries on with the batch.
     if (call := CALLS.pop(conn, None)) is None:
         return None
     description = (

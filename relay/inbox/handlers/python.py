@@ -16,6 +16,8 @@ from relay.postgres.connection import Connection
 
 
 class PythonHandler:
+    """Calls a function with (event, conn), or with (events, conn) if it `takes_batch`."""
+
     def __init__(self, function: Callable[..., Any], *, takes_batch: bool = False) -> None:
         self._call, self.takes_batch = partial(call_function, function), takes_batch
 
@@ -25,11 +27,15 @@ class PythonHandler:
         try:
             inspect.signature(function).bind(None, None)
         except (TypeError, ValueError):
-            raise ConfigError(f"{setting}: {name} must take (event{'s' * takes_batch}, conn).") from None
+            raise ConfigError(
+                f"{name} must take (event{'s' * takes_batch}, conn).", setting=setting
+            ) from None
         lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         if any(test(function) for test in lazy):
             raise ConfigError(
-                f"{setting}: calling {name} would not run it. Write a plain function: no async, no yield."
+                f"calling {name} would not run it.",
+                setting=setting,
+                fix="Write a plain function: no async, no yield.",
             )
         return cls(function, takes_batch=takes_batch)
 

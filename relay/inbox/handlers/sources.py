@@ -45,7 +45,7 @@ def check_source(source: str, setting: str, wire_format: Format) -> None:
     field, _, path = source.partition(".")
     if source not in _SOURCES and not (field in ("payload", "header") and path):
         known = ", ".join([*_SOURCES, "payload.PATH", "header.NAME"])
-        raise ConfigError(f"{setting}: {source!r} is not a source. There are: {known}.")
+        raise ConfigError(f"{source!r} is not a source.", setting=setting, fix=f"There are: {known}.")
     if not wire_format.is_json and field == "payload":
         raise ConfigError(
             f'format = "{wire_format.name}" has no payload to read.', setting=setting, fix="Use raw."
@@ -83,7 +83,7 @@ class Target:
 
     @property
     def value(self) -> sql.Composable:
-        """NULL if the event does not give it. A null in the payload is JSON's null."""
+        """SQL for the value, which is NULL if the event lacks it. A null in the payload stays JSON's null."""
         _, _, path = self.source.partition(".")
         if self.source == "now":
             return sql.SQL("now()")
@@ -98,7 +98,7 @@ class Target:
 
     @property
     def scalar(self) -> sql.Composable:
-        """NULL for JSON's null too."""
+        """SQL for the value as a scalar, which is NULL for JSON's null too."""
         if self._is_member:
             name = sql.Literal(self.source.partition(".")[2])
             return part("scalar_member", object=sql.Identifier(self.field), name=name)
@@ -106,6 +106,7 @@ class Target:
 
     @property
     def typed(self) -> sql.Composable:
+        """SQL for the value, cast to the column's type."""
         column, kind = self.column, self._kind
         if column.is_json and kind != "bytea":
             json = self.value if kind == "jsonb" else compose("to_jsonb({value})", value=self.value)
@@ -121,7 +122,7 @@ class Target:
 
     @property
     def _is_member(self) -> bool:
-        """Read more cheaply than by a path, whose steps may also be places in an array."""
+        """Whether the source is one top-level member, which `->` reads more cheaply than a path."""
         _, _, path = self.source.partition(".")
         return path.isidentifier() or (bool(path) and self.field == "headers")
 

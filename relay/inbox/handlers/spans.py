@@ -15,7 +15,7 @@ try:
     from opentelemetry.context import Context
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ImportError:
-    raise ConfigError("spans = true needs OpenTelemetry: pip install 'outbox-relay[otel]'") from None
+    raise ConfigError("spans = true needs OpenTelemetry:", fix="pip install 'outbox-relay[otel]'") from None
 
 _MOST_LINKS = 128  # what the SDK keeps by default
 _TRACER = trace.get_tracer("outbox-relay", version("outbox-relay"))
@@ -24,7 +24,10 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 @contextmanager
 def span_of(events: list[Received]) -> Iterator[None]:
-    """Links, not a parent: a batch has many causes, and an event may wait longer than any trace lasts."""
+    """A span around these events' handling, with a link to each one's trace.
+
+    They are links and not parents, because a batch has many causes and an event may wait longer than a trace lasts.
+    """
     first, topics = events[0], {event.topic for event in events}
     attributes: dict[str, str | int] = {"messaging.system": "kafka", "messaging.operation.type": "process"}
     if len(topics) == 1:

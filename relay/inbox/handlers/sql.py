@@ -36,8 +36,10 @@ _TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|'[^']*'|"[^"]*"|%\((\w+)\)s|%%""", re
 
 
 class SqlHandler:
+    """Runs a file's statement for each event, with the event's fields as its named parameters."""
+
     def __init__(self, path: Path, setting: str, *, as_bytes: bool) -> None:
-        self._where = f"{setting}: {path}"
+        self._path, self._setting = path, setting
         self._getters: list[Callable[[Received], object]] = []
         self._known = {
             name: kind for name, kind in _PARAMETERS.items() if not (as_bytes and name == "payload")
@@ -45,20 +47,26 @@ class SqlHandler:
         try:
             self._statement = _TOKEN.sub(self._number, path.read_text("utf-8-sig")).encode()
         except OSError as error:
-            raise ConfigError(f"{self._where} cannot be read: {error.strerror}") from None
+            raise ConfigError(f"{path} cannot be read: {error.strerror}", setting=setting) from None
         except UnicodeError:
-            raise ConfigError(f"{self._where} is not UTF-8 text. Save it as UTF-8.") from None
+            raise ConfigError(
+                f"{path} is not UTF-8 text.", setting=setting, fix="Save it as UTF-8."
+            ) from None
         code = _TOKEN.sub(" ", self._statement.decode())
         if not re.match(r"[\s(]*(select|insert|update|delete|merge|with|call)\b", code, re.IGNORECASE):
-            raise ConfigError(f"{self._where} must hold one SELECT, INSERT, UPDATE, DELETE, MERGE or CALL.")
+            raise ConfigError(
+                f"{path} must hold one SELECT, INSERT, UPDATE, DELETE, MERGE or CALL.", setting=setting
+            )
 
     def _number(self, token: re.Match[str]) -> str:
-        """A lone % is left as typed. Each use of a name gets its own number, and so its own type."""
+        """Replaces %(name)s with $n. Each use gets its own number, and so its own type. A lone % stays."""
         if token[1] is None:
             return token[0].replace("%%", "%")
         if token[1] not in self._known:
             raise ConfigError(
-                f"{self._where}: there is no parameter {token[0]}. There are: {', '.join(self._known)}."
+                f"{self._path}: there is no parameter {token[0]}.",
+                setting=self._setting,
+                fix=f"There are: {', '.join(self._known)}.",
             )
         cast, getter = self._known[token[1]]
         self._getters.append(getter)
@@ -72,10 +80,14 @@ class SqlHandler:
             if conn.closed or (is_outage(error) and not is_wrong):
                 raise error
             hints = {
-                "42P18": " Give the parameter a type, as in %(event_id)s::text.",
-                "42601": " The file holds one statement.",
+                "42P18": "Give the parameter a type, as in %(event_id)s::text.",
+                "42601": "The file holds one statement.",
             }
-            raise ConfigError(f"{self._where}: {describe(error)}.{hints.get(error.sqlstate or '', '')}")
+            raise ConfigError(
+                f"{self._path}: {describe(error)}.",
+                setting=self._setting,
+                fix=hints.get(error.sqlstate or ""),
+            )
 
     def check_payload(self, event: Received) -> None:
         if event.raw is not None and "payload" in self._known:

@@ -1,4 +1,4 @@
-"""A read model from settings alone: one set-based statement for a batch."""
+"""The `upsert` handler: keeps a read model from settings alone, with one set-based statement for each batch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -27,6 +27,8 @@ class _Raced(Exception):
 
 
 class _BatchStatement:
+    """A statement whose parameters are arrays of the events' `fields`."""
+
     def __init__(self, query: bytes, fields: list[str]) -> None:
         self.query, self.fields = query, fields
         self.prepacker = Prepacker(lambda events: [FIELDS[field][1](events) for field in fields])
@@ -44,6 +46,8 @@ def _fields_of(targets: Iterable[Target]) -> list[str]:
 
 
 class UpsertHandler:
+    """Writes each event to its row of a table, and deletes the row for a tombstone. `check` builds its statements."""
+
     def __init__(
         self, settings: UpsertSettings, setting: str, schema: sql.Identifier, wire_format: Format
     ) -> None:
@@ -53,8 +57,9 @@ class UpsertHandler:
             check_source(source, f"{setting}.columns.{name}", wire_format)
         if any(settings.columns[name] == "now" for name in filter(None, [*settings.key, settings.version])):
             raise ConfigError(
-                f'{setting}: "now" is the same for a whole batch, so it can be neither key nor version. '
-                'Use a field of the event, such as "sequence".'
+                '"now" is the same for a whole batch, so it can be neither key nor version.',
+                setting=setting,
+                fix='Use a field of the event, such as "sequence".',
             )
 
     def check(self, conn: Connection) -> None:
@@ -84,7 +89,9 @@ class UpsertHandler:
             for statement in (self._upsert, self._delete):
                 statement.run(conn, [])
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
-            raise ConfigError(f"{self._setting}: {table} cannot be written: {describe(error)}") from None
+            raise ConfigError(
+                f"{table} cannot be written: {describe(error)}", setting=self._setting
+            ) from None
 
     def _check_table(self, conn: Connection, table: Table) -> None:
         key, version = self._settings.key, self._version
@@ -95,12 +102,15 @@ class UpsertHandler:
             )
         if version and (version.column.category not in "ND" or version in self._keys):
             raise ConfigError(
-                f"{self._setting}.version: name a number or timestamp column that is not in the key."
+                "name a number or timestamp column that is not in the key.",
+                setting=f"{self._setting}.version",
             )
         for column in table.columns.values():
             if not (column.nullable or column.has_default or column.name in self._settings.columns):
                 raise ConfigError(
-                    f"{self._setting}.columns: {column.name!r} is NOT NULL with no default. Give it a source."
+                    f"{column.name!r} is NOT NULL with no default.",
+                    setting=f"{self._setting}.columns",
+                    fix="Give it a source.",
                 )
 
     @property
@@ -140,7 +150,9 @@ class UpsertHandler:
     def _in_phases(
         self, conn: Connection, events: list[Received]
     ) -> list[tuple[list[Received], list[Received]]]:
-        """Rows to write and then rows to delete. After its tombstone, a key goes on in the next phase."""
+        """Splits a batch into phases of rows to write and then to delete. A key's events after a tombstone go in
+        the next.
+        """
         if not any(event.raw is None for event in events):
             return [(events, [])]
         phases: dict[int, tuple[list[Received], list[Received]]] = defaultdict(lambda: ([], []))
@@ -218,7 +230,9 @@ class UpsertHandler:
         return _BatchStatement(statement.as_bytes(), _fields_of(targets))
 
     def _phases_statement(self) -> _BatchStatement:
-        """Only PostgreSQL knows which keys are equal: 7 and 007 are, in a bigint column."""
+        """Gives each event its phase. It runs in PostgreSQL, which alone knows that keys such as 7 and 007 are
+        equal.
+        """
         fields = ["tombstone", *_fields_of([*self._keys, *self._tombstone_keys])]
         keys = [
             part("either_key", of_tombstone=of_tombstone.typed, of_row=of_row.typed)

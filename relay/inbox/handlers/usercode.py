@@ -1,4 +1,4 @@
-"""The user's Python or SQL, run inside the batch's transaction."""
+"""Runs the user's Python or SQL on the batch's connection, and turns what goes wrong into an AttemptFailure."""
 
 import inspect
 import json
@@ -34,7 +34,7 @@ class HandlerInterrupted(BaseException):
 
 @dataclass
 class RunningCall:
-    """A call of the user's code that has not returned yet. Other threads look at it."""
+    """A call of the user's code that has not returned yet. The polling thread watches it for a hang."""
 
     culprit: Received | None  # None for a list of events
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -46,7 +46,7 @@ CALLS: dict[Connection, RunningCall] = {}
 
 @contextmanager
 def lend_connection(conn: Connection, culprit: Received | None) -> Iterator[None]:
-    """Gives the user's code the batch's connection. Raises Failure unless the transaction comes back sound."""
+    """Lets the user's code use the connection. Raises AttemptFailure if it raises, or ends or fails the transaction."""
     conn.lent, conn.last_error = True, None
     CALLS[conn] = RunningCall(culprit)
     error: BaseException | None = None
@@ -83,7 +83,7 @@ def _failure(conn: Connection, error: BaseException | None, culprit: Received | 
 
 
 def _origin(error: BaseException) -> str:
-    """The last line that ran in the handler's own file."""
+    """ " (at file:line)" for the last line that ran in the handler's own file, or ""."""
     frames = dropwhile(
         lambda entry: entry[0].f_code is not HANDLER_CALL, traceback.walk_tb(error.__traceback__)
     )
@@ -98,6 +98,7 @@ def one_by_one(
     out_of_time: Callable[[], bool],
     call: Callable[[Received, Connection], object],
 ) -> Handled:
+    """Calls the user's code for each event in turn, with that event's trace context set for `emit`."""
     trace, count = "", 0
     for event in events:
         if count and out_of_time():

@@ -1,4 +1,4 @@
-"""What a row looks like in Kafka. Nothing here does I/O."""
+"""Turns outbox rows into Kafka records. Nothing here does I/O."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ _make_record = partial(tuple.__new__, Record)
 
 
 def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Converter | None:
-    """From an aggregate id to its record's key. None if the two are the same."""
+    """A function from an aggregate id to its record's key, or None if the two are equal."""
     if "aggregate_id" not in columns:
         return None
     return load_format(settings.key_format).key_encoder(
