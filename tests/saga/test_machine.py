@@ -195,10 +195,12 @@ def _giving_up_finishes(_real):
 )
 def test_the_state_machine_catches_a_faulty_orchestrator(monkeypatch, name, mutate):
     monkeypatch.setattr(machine, name, mutate(getattr(machine, name)))
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError) as raised:
         run_state_machine_as_test(
             World, settings=settings(SEEDED, phases=[Phase.generate], report_multiple_bugs=False)
         )
+    invariants = {"an_ending_is_true_and_final", "nothing_is_undone_past_the_pivot"}
+    assert invariants & {entry.name for entry in raised.traceback}
 
 
 @pytest.mark.parametrize(("chance", "share"), [(0, 0.5), (1, 1)])

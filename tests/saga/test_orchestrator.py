@@ -116,7 +116,7 @@ def test_a_compensation_waits_for_a_command_that_is_being_handled(desk):
     charge, _, refund = time_out(desk)
     with desk.database.connect() as other, other.transaction():
         handle(charge, other)
-        with pytest.raises(relay.Unavailable):
+        with pytest.raises(relay.Unavailable, match=r"another transaction is handling checkout:.*:undo:1"):
             desk.answer(refund)
     desk.take("replies")
     desk.answer(refund)

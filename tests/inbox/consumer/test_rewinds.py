@@ -96,10 +96,15 @@ def test_a_partition_that_cannot_be_positioned_lets_the_others_work(scene, stepp
     repeat(stepped.step, lambda: refusals)
     scene.send(5, partition=1)
     repeat(stepped.step, lambda: scene.stored()[1] == 5)
+    assert stepped.member.assignments[scene.topic, 0].position is None
+    assert scene.database.column("SELECT kafka_partition FROM inbox_events") == [1] * 5
 
 
 def test_a_batch_that_times_out_is_tried_again_smaller(scene):
+    sizes = []
+
     def slow_for_many(events, conn):
+        sizes.append(len(events))
         conn.execute("SELECT pg_sleep(%s)", [60 if len(events) > 10 else 0])
 
     settings, partition = settings_of(scene, handler_timeout=1), (scene.topic, 0)
@@ -115,14 +120,16 @@ def test_a_batch_that_times_out_is_tried_again_smaller(scene):
         writer.close()
     assert scene.database.column("SELECT kafka_offset FROM inbox_events ORDER BY id") == list(range(20))
     assert scene.database.value("SELECT count(*) FROM relay.sink_holds") == 0
+    assert sizes[0] == 20 and sizes[1] <= 10
 
 
 def test_held_events_that_fail_together_are_released_in_smaller_lots(scene):
-    mended = False
+    mended, lots = False, []
 
     def only_a_few(events, _conn):
         if not mended:
             raise ValueError("bad")
+        lots.append(len(events))
         if len(events) > 5:
             raise Unavailable("too many")
 
@@ -141,6 +148,7 @@ def test_held_events_that_fail_together_are_released_in_smaller_lots(scene):
     finally:
         writer.close()
     assert scene.database.column("SELECT kafka_offset FROM inbox_events ORDER BY id") == list(range(20))
+    assert max(lots) > 5 >= lots[-1]
 
 
 @pytest.mark.parametrize(("batch_time", "stall"), [(1, 90), (120, 360), (3600, 450)])

@@ -94,7 +94,9 @@ def test_a_payload_that_is_not_json_is_refused_before_the_transaction_suffers(db
     conn = db.connect()
     with pytest.raises(error):
         relay.emit(conn, "order", "A", "Paid", {"x": payload})
-    assert relay.emit(conn, "order", "A", "Paid", {})
+    assert conn.info.transaction_status != psycopg.pq.TransactionStatus.INERROR
+    relay.emit(conn, "order", "A", "Paid", {})
+    assert conn.execute("SELECT payload FROM outbox").fetchall() == [({},)]
 
 
 def test_importing_the_package_does_not_load_the_kafka_client():
