@@ -1,10 +1,7 @@
 """The Python wrapper of the `emit` SQL function."""
 
-import json
 from collections.abc import Mapping
-from datetime import date, time
-from decimal import Decimal
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from uuid import UUID
 
@@ -14,6 +11,7 @@ from psycopg.rows import scalar_row
 from psycopg.types.json import Jsonb
 
 from relay.event import TRACE_HEADERS, Event
+from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries
 
 
@@ -87,14 +85,3 @@ def _values(
         "topic": topic,
         "event_id": None if event_id is None else str(event_id),
     }
-
-
-def _as_json(value: object) -> str:
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, Decimal | UUID):
-        return str(value)  # a float would round money
-    raise TypeError(f"a payload cannot hold a {type(value).__name__}: convert it to a JSON value first")
-
-
-dump_json = partial(json.dumps, default=_as_json, allow_nan=False)

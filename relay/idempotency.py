@@ -13,7 +13,7 @@ import psycopg
 from psycopg import sql
 from psycopg.rows import tuple_row
 
-from relay.emitter import dump_json
+from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries
 
 __all__ = ["KeyInUse", "KeyReused", "Result", "once", "once_async"]

@@ -15,7 +15,7 @@ from relay.kafka.cluster import Cluster
 from relay.maintenance.retention import retention_services
 from relay.maintenance.watch import WatchService
 from relay.outbox.service import OutboxService
-from relay.postgres.connection import connection_parameters
+from relay.postgres.credentials import connection_parameters
 from relay.runtime.loop import Service
 from relay.runtime.supervisor import Supervisor
 from relay.saga.service import SagaService

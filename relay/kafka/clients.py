@@ -167,3 +167,9 @@ def build_client(
         raise ConfigError(f"kafka.properties: {secrets.redact(error.args[0].str())}") from None
     except (TypeError, ValueError) as error:
         raise ConfigError(f"kafka.properties: {secrets.redact(str(error))}") from None
+
+
+def half_poll_interval(settings: Settings) -> float:
+    """The longest that a member may keep the group waiting, in seconds."""
+    interval = settings.kafka.properties.get("max.poll.interval.ms", "")
+    return (int(interval) if interval.isdigit() else 300_000) / 2000

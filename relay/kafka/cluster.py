@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, secrets
@@ -183,3 +184,46 @@ def partitions_of(topics: Mapping[str, TopicInfo]) -> list[Partition]:
 def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
     """As the two parallel arrays that a query takes."""
     return {"topics": [topic for topic, _ in partitions], "partitions": [number for _, number in partitions]}
+
+
+def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:
+    """A topic whose settings may not be read is taken to keep its records."""
+
+    def request(admin: AdminClient) -> set[str]:
+        asked = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
+        found = set()
+        for resource, future in admin.describe_configs(asked, request_timeout=cluster.timeout).items():
+            try:
+                if "compact" in cluster.answer(future)["cleanup.policy"].value:
+                    found.add(resource.name)
+            except KafkaException as error:
+                if error.args[0].code() < 0:  # the client's own codes: no broker answered
+                    raise
+        return found
+
+    return cluster.ask(request) if topics else set()
+
+
+def offsets_at(cluster: Cluster, ends: Mapping[Partition, int], moment: datetime) -> dict[Partition, int]:
+    """The offset of each partition's first record at or after `moment`, or else its end."""
+    found = cluster.offsets(ends, OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0)))
+    return {p: end if found[p] < 0 else min(found[p], end) for p, end in ends.items()}
+
+
+def read_config(cluster: Cluster, kind: ResourceType, name: str) -> dict[str, str]:
+    """Has only "error" if the cluster refuses: the relay works without the right to ask."""
+
+    def request(admin: AdminClient) -> dict[str, str]:
+        [future] = admin.describe_configs(
+            [ConfigResource(kind, name)], request_timeout=cluster.timeout
+        ).values()
+        try:
+            return {
+                key: entry.value for key, entry in cluster.answer(future).items() if entry.value is not None
+            }
+        except KafkaException as error:
+            if error.args[0].code() < 0:  # the client's own codes: no broker answered
+                raise
+            return {"error": explain(error.args[0])}
+
+    return cluster.ask(request)

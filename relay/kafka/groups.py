@@ -63,3 +63,7 @@ def _readers(
         if assigned or offsets:
             rebalancing = described["state"] not in _SETTLED
             yield topic, Reader(group, described["members"], rebalancing, assigned, offsets)
+
+
+def members_of(cluster: Cluster, group: str) -> int:
+    return int(cluster.ask_coordinator("describe", groups=[group])[group]["members"])

@@ -1,24 +1,18 @@
-"""Reads stretches of topics without joining a group or committing an offset."""
+"""Reads ranges of offsets from topics, without joining a group or committing an offset."""
 
 import time
-from collections.abc import Collection, Generator, Mapping
-from contextlib import suppress
-from datetime import datetime, timedelta
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
-from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from relay.config import Settings, SinkSettings
+from relay.config import Settings
 from relay.errors import KafkaUnavailable
-from relay.formats.envelopes import from_connect
-from relay.inbox.consumer.records import Reader, Received, as_text
 from relay.kafka.clients import build_client, explain, headers_of
-from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.cluster import Partition
 
-Stretches = Mapping[Partition, range]
+Stretches = Mapping[Partition, range]  # the offsets to read in each partition
 
-# How far apart the clocks of the database and of a publisher are taken to be, at most.
-CLOCK_SLACK = timedelta(minutes=1)
 
 _SILENCE = 20.0
 _REQUIRED = {
@@ -32,19 +26,28 @@ _REQUIRED = {
     "fetch.queue.backoff.ms": 10,
     "fetch.wait.max.ms": 50,
 }
-_PLAIN = Reader(SinkSettings())
 
 
-def offsets_at(cluster: Cluster, ends: Mapping[Partition, int], moment: datetime) -> dict[Partition, int]:
-    """Each partition's first record from that moment on, or its end."""
-    found = cluster.offsets(ends, OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0)))
-    return {p: end if found[p] < 0 else min(found[p], end) for p, end in ends.items()}
+class ScannedRecord(NamedTuple):
+    """A Kafka record as it is in its topic."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int  # epoch milliseconds
+    key: bytes | None
+    value: bytes | None
+    headers: Sequence[tuple[str, bytes | None]] | None  # None if the client cannot read them
 
 
 def scan(
-    settings: Settings, stretches: Stretches, *, firsts: bool = False
-) -> Generator[Received, None, None]:
-    """In order within each partition. With `firsts`, only one record of each."""
+    settings: Settings, stretches: Stretches, *, firsts: bool = False, failed: set[Partition] | None = None
+) -> Generator[ScannedRecord, None, None]:
+    """Yields the committed records in `stretches`, in order within each partition.
+
+    With `firsts`, yields only the first record of each partition. Raises KafkaUnavailable after 20 s without
+    progress. If `failed` is given, a partition that reports an error or stays silent is added to it instead.
+    """
     unread = {partition: stretch for partition, stretch in stretches.items() if stretch}
     if not unread:
         return
@@ -56,6 +59,9 @@ def scan(
         heard, cause = time.monotonic(), "no answer"
         while unread:
             if time.monotonic() - heard > _SILENCE:
+                if failed is not None:
+                    failed.update(unread)
+                    return
                 topic, number = next(iter(unread))
                 raise KafkaUnavailable(f"Kafka: partition {number} of {topic} cannot be read: {cause}")
             for message in consumer.consume(500, 0.02):
@@ -63,6 +69,9 @@ def scan(
                 partition = (message.topic() or "", message.partition() or 0)
                 if error and error.code() != KafkaError._PARTITION_EOF:
                     cause = explain(error)
+                    if failed is not None and partition in unread:
+                        del unread[partition]
+                        failed.add(partition)
                 elif stretch := unread.get(partition):
                     if not error and offset in stretch:
                         yield _read(message, partition, offset)
@@ -74,47 +83,9 @@ def scan(
         consumer.close()
 
 
-def _read(message: Message, partition: Partition, offset: int) -> Received:
+def _read(message: Message, partition: Partition, offset: int) -> ScannedRecord:
     try:
         headers = headers_of(message) or ()
     except (UnicodeDecodeError, SystemError):  # a second call's result would crash the interpreter
         headers = None
-    return _PLAIN.read(*partition, offset, message.timestamp()[1], message.key(), message.value(), headers)  # type: ignore[arg-type]
-
-
-def as_read_by(sink: SinkSettings, record: Received) -> Received:
-    """A sink's settings may take the id or the aggregate from elsewhere in the record."""
-    if not (sink.event_id or sink.aggregate_id or sink.format == "connect"):
-        return record
-    position = (record.topic, record.partition, record.offset, record.timestamp)
-    return Reader(sink).read(*position, record.key, record.value, record.raw_headers)
-
-
-def unwrapped_key(record: Received) -> str | None:
-    """The aggregate id inside a key that is in one of Kafka Connect's JSON forms. Any other key as it is."""
-    if record.key and record.key.startswith((b'"', b'{"schema"')):
-        with suppress(ValueError, RecursionError):
-            return as_text(from_connect(record.key))
-    return record.aggregate_id
-
-
-def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:
-    """A topic whose settings may not be read is taken to keep its records."""
-
-    def request(admin: AdminClient) -> set[str]:
-        asked = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
-        found = set()
-        for resource, future in admin.describe_configs(asked, request_timeout=cluster.timeout).items():
-            try:
-                if "compact" in cluster.answer(future)["cleanup.policy"].value:
-                    found.add(resource.name)
-            except KafkaException as error:
-                if error.args[0].code() < 0:  # the client's own codes: no broker answered
-                    raise
-        return found
-
-    return cluster.ask(request) if topics else set()
-
-
-def members_of(cluster: Cluster, group: str) -> int:
-    return int(cluster.ask_coordinator("describe", groups=[group])[group]["members"])
+    return ScannedRecord(*partition, offset, message.timestamp()[1], message.key(), message.value(), headers)  # type: ignore[arg-type]

@@ -16,7 +16,8 @@ from relay.inbox.setup import open_inbox
 from relay.kafka.cluster import Partition
 from relay.outbox.store import Store, open_store
 from relay.postgres.catalog import Table, find_table
-from relay.postgres.connection import Connection, connect, connection_parameters, opening
+from relay.postgres.connection import Connection, connect, opening
+from relay.postgres.credentials import connection_parameters
 from relay.postgres.migrations import require_migrated, schema_of
 from relay.postgres.queries import Queries
 

@@ -16,7 +16,7 @@ from relay.inbox.consumer.offsets import MARK, Offsets, find_gap, is_foreign, is
 from relay.inbox.setup import open_inbox
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, partitions_of
-from relay.kafka.scanner import members_of
+from relay.kafka.groups import members_of
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of

@@ -12,7 +12,6 @@ from typing import Any, Literal
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings, limits
-from relay.emitter import dump_json
 from relay.errors import BadEvent, RelayError
 from relay.formats import envelopes as formats
 from relay.inbox.consumer.records import as_text
@@ -21,6 +20,7 @@ from relay.outbox.store.held_events import HeldEvents, HeldRow
 from relay.postgres import audit
 from relay.postgres.catalog import find_table
 from relay.postgres.connection import Connection, opening
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import require_migrated, schema_of
 from relay.postgres.queries import Queries
 

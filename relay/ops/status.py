@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from relay.errors import ConfigError
 from relay.inbox.apply.holds import count_holds
 from relay.inbox.apply.table import sink_queries
+from relay.inbox.consumer.offsets import find_gap
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
-from relay.kafka.scanner import members_of, scan
+from relay.kafka.groups import members_of
+from relay.kafka.scanner import scan
 from relay.maintenance.site import KnownSink, Site, Unreached, configured_sinks, reaching
 from relay.ops.skipped import Skipped, read_skipped
 from relay.outbox.store.deletes import Deletes
@@ -200,12 +202,13 @@ def _read_lag(
     else:
         offsets = {p: committed.offset for p, committed in cluster.group_offsets(sink.group, led).items()}
     starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
+    high_watermarks = cluster.end_offsets(led, committed=False)
     shown.partitions, unread = [], {}
     for partition in led:
         offset, start, end = offsets.get(partition), starts[partition], ends[partition]
         gap = sink.offsets[partition].gap if has_offsets and offset is not None else None
-        if offset is not None and offset < start:
-            gap = f"offsets {offset} to {start - 1} were deleted before they were read"
+        if offset is not None:
+            gap = find_gap(offset, start, high_watermarks[partition]) or gap
         begins_at_end = not offsets and sink.settings.start == "latest"
         unread[partition] = range(end if begins_at_end else max(offset or 0, start), end)
         shown.partitions.append(PartitionStatus(*partition, offset, gap, end, len(unread[partition])))

@@ -11,13 +11,14 @@ import psycopg
 from relay.config import Settings
 from relay.formats.connect import Converter
 from relay.inbox.consumer.records import Received
-from relay.kafka.cluster import Cluster, Partition, partitions_of
+from relay.kafka.cluster import Cluster, Partition, offsets_at, partitions_of
+from relay.kafka.groups import members_of
 from relay.kafka.partitioner import java_partition
-from relay.kafka.scanner import CLOCK_SLACK, as_read_by, members_of, offsets_at, scan, unwrapped_key
 from relay.maintenance.site import KnownSink, Site, Unreached, reaching
 from relay.ops.findings import LOCKED_FIX, gap_command, start_command, waiting_fix
 from relay.ops.journey import Blocker, Journey, Position, Stay
 from relay.ops.parked import Parked
+from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
 from relay.ops.taken import ids_of_aggregate, taken_by
 from relay.outbox.delivery.encoder import key_converter
 from relay.outbox.store import Store
@@ -183,7 +184,7 @@ class Tracer:
 
     def _search(self, stretches: dict[Partition, range], deadline: float) -> bool:
         total, term = sum(map(len, stretches.values())), self._term
-        with closing(scan(self._kafka, stretches)) as records:
+        with closing(scan_events(self._kafka, stretches)) as records:
             for count, record in enumerate(records):
                 aggregate = term if record.aggregate_id == term else unwrapped_key(record)
                 if record.id in self._journeys or term in (record.id, aggregate):

@@ -15,9 +15,10 @@ from math import inf
 from relay.config import Settings
 from relay.config.values import is_legal_topic
 from relay.errors import RelayError
-from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
-from relay.kafka.scanner import CLOCK_SLACK, Stretches, as_read_by, compacted, offsets_at, scan, unwrapped_key
+from relay.kafka.cluster import Cluster, TopicInfo, compacted, offsets_at, partitions_of
+from relay.kafka.scanner import Stretches, scan
 from relay.maintenance.site import KnownSink, Site, Unreached, reaching
+from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
 from relay.ops.taken import taken_by
 from relay.outbox.store import Store
 from relay.outbox.store.history import History, Selection
@@ -210,7 +211,7 @@ class Verifier:
         wrapped = any(site.settings.outbox.key_format != "plain" for site in self._sites)
 
         def rows() -> Iterable[tuple[object, ...]]:
-            for done, r in enumerate(scan(self._kafka, stretches)):
+            for done, r in enumerate(scan_events(self._kafka, stretches)):
                 if done % _BATCH == 0:
                     self._progress("Reading Kafka", done, total)
                 for number, sink in choosy:

@@ -5,8 +5,8 @@ import socket
 from psycopg.types.json import Jsonb
 
 from relay.config import DatabaseSettings
-from relay.emitter import dump_json
 from relay.postgres.connection import Connection
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 

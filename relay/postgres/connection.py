@@ -2,9 +2,7 @@
 
 import os
 import re
-import shlex
 import socket
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,13 +12,13 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg import sql
 from psycopg.abc import PQGen
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 from psycopg.rows import TupleRow, tuple_row
 
-from relay.config import DatabaseSettings, read_secret
+from relay.config import DatabaseSettings
 from relay.errors import ConfigError, Unavailable, secrets
 from relay.postgres.arrays import Packed, PackedDumper
+from relay.postgres.credentials import connection_parameters
 from relay.postgres.pipeline import Pipeline
 from relay.postgres.queries import Queries, fragment
 
@@ -37,7 +35,6 @@ _DEFAULTS = {
     "target_session_attrs": "read-write",
     "fallback_application_name": "outbox-relay",
 }
-_URL_FORM = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
 _BAD_OPTION = re.compile(r"(invalid (\"?\w+\"? value:|integer value)|bad value for connect_timeout).*")
 
 
@@ -147,73 +144,6 @@ def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
     conn.adapters.register_dumper(Packed, PackedDumper)
     conn.deadline = None if patient else settings.timeout
     return conn
-
-
-def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
-    if settings.url:
-        parameters = parse_url(settings.url.get_secret_value())
-    elif settings.url_file:
-        if re.search("postgres(ql)?:/", str(settings.url_file)):  # an unreadable file's name is quoted
-            raise ConfigError("database.url_file names a file, and this is a URL. Set database.url instead.")
-        parameters = parse_url(read_secret(settings.url_file, "database.url_file"))
-    else:
-        raise ConfigError(f"database.url is not set. Set RELAY_DATABASE_URL to {_URL_FORM}.")
-    for secret in (parameters.get("password"), parameters.get("sslpassword"), os.environ.get("PGPASSWORD")):
-        secrets.remember(secret or "")
-    if settings.password_file:
-        parameters["password"] = read_secret(settings.password_file, "database.password_file")
-    if settings.password_command:
-        parameters["password"] = secrets.remember(_password_from(settings.password_command), short_lived=True)
-    return parameters
-
-
-def parse_url(url: str) -> dict[str, Any]:
-    """Never quotes the URL: in a malformed one, any part may be a piece of the password."""
-    refusal = ConfigError(
-        f"database.url is not a PostgreSQL URL. Write {_URL_FORM}, with special characters in the "
-        "password percent-encoded (@ is %40, / is %2F, % is %25)."
-    )
-    try:
-        parameters: dict[str, Any] = conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
-        raise refusal from None
-    if uri := re.match(r"postgres(?:ql)?://(?:[^@/:]*:?([^@/]*)@)?([^?]*)", url):
-        secrets.remember(uri[1] or "")  # as it was typed, which may be encoded in any way
-    # libpq takes what follows a password's bare @ or / for the host, the port or the database.
-    ports = parameters.get("port", "").split(",")
-    if (
-        (uri and "@" in uri[2])
-        or not all(re.fullmatch(r"[0-9]{0,5}", port) and int(port or 0) < 65536 for port in ports)
-        or ";" in parameters.get("host", "")  # host=db;password=..., as other drivers write it
-    ):
-        raise refusal
-    return parameters
-
-
-def _password_from(command: str) -> str:
-    """Neither the command nor its output is quoted: both may hold secrets."""
-    setting = "database.password_command"
-    try:
-        arguments = shlex.split(command) or [""]
-        done = subprocess.run(
-            arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=False
-        )
-        password = done.stdout.decode().strip()
-    except OSError as error:
-        raise ConfigError(
-            f"{setting} cannot be run: {error.strerror}. Name a program; no shell is used."
-        ) from None
-    except UnicodeError:
-        raise ConfigError(f"{setting} must print the password as UTF-8 text.") from None
-    except ValueError as error:
-        raise ConfigError(f"{setting} cannot be split into words: {error}.") from None
-    except subprocess.TimeoutExpired:
-        raise Unavailable(f"{setting} gave no answer in 20 s") from None
-    if done.returncode:
-        raise Unavailable(f"{setting} exited with {done.returncode}. Run it to see why.")
-    if not password:
-        raise Unavailable(f"{setting} printed nothing. It must print the password on stdout.")
-    return password
 
 
 class Link:

@@ -13,7 +13,7 @@ import structlog
 from relay.config import Settings
 from relay.errors import EXIT_ATTENTION, EXIT_FAILURE, RelayError
 from relay.errors.text import describe
-from relay.inbox.consumer.protocols import half_poll_interval
+from relay.kafka.clients import half_poll_interval
 from relay.kafka.cluster import Cluster
 from relay.runtime import http, metrics
 from relay.runtime.loop import Delegating, Loop, Outage, Service

@@ -9,7 +9,8 @@ from relay.config import Settings
 from relay.errors import ConfigError, Unavailable, secrets
 from relay.errors.text import describe
 from relay.kafka.clients import build_client
-from relay.postgres.connection import connect, parse_url
+from relay.postgres.connection import connect
+from relay.postgres.credentials import parse_url
 from tests.support.topics import unique_name
 
 MALFORMED = [

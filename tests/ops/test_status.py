@@ -150,3 +150,11 @@ def test_status_reads_none_of_the_history(database, brokers):
     site.close()
     wait_until(lambda: database.execute(counters)[0][1] >= 32)
     assert database.execute(counters)[0][0] < 100
+
+
+def test_status_finds_an_offset_past_the_end_as_the_sink_does(database, topics, topic, open_site):
+    topics.produce(topic, [record("a1"), record("a2")])
+    set_offset(database, topics, "view", topic, 2)
+    assert look(open_site(database))[1] == {}
+    set_offset(database, topics, "view", topic, 3)
+    assert "offset 3 is past the partition's end at 2" in look(open_site(database))[1]["gap"].why

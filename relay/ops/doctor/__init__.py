@@ -13,7 +13,7 @@ from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
 from relay.ops.doctor import database, outbox, rights, sinks, topics
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
-from relay.postgres.connection import connection_parameters
+from relay.postgres.credentials import connection_parameters
 
 __all__ = ["Report", "examine"]
 

@@ -1,25 +1,22 @@
 """Whether a topic's existing keys sit where the relay would put them. If not, new events can overtake old ones."""
 
 import shlex
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
 from psycopg import sql
 
 from relay.config import Settings
-from relay.kafka.clients import build_client
-from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
 from relay.kafka.partitioner import java_partition
+from relay.kafka.scanner import scan
 from relay.ops.doctor.report import AGAIN, Fix, Report, setting
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import fragment
 
 _PER_PARTITION = 50
-_READ_TIME = 15.0
 
 
 class Placed(NamedTuple):
@@ -106,37 +103,13 @@ def _check_places(
 def _newest_keys(
     cluster: Cluster, settings: Settings, topics: Mapping[str, TopicInfo]
 ) -> tuple[dict[str, list[Placed]], set[str]]:
-    """Also returns the topics that could not be read to their end. Joins no group and commits nothing."""
+    """Returns each topic's newest keys, and the topics that could not be read to their end."""
     partitions = partitions_of(topics)
     starts, ends = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
-    unfinished = {partition for partition in partitions if ends[partition] > starts[partition]}
+    newest = {p: range(max(starts[p], ends[p] - _PER_PARTITION), ends[p]) for p in partitions}
     found: dict[str, list[Placed]] = defaultdict(list)
-    refused: set[str] = set()
-    if not unfinished:
-        return found, refused
-    required = {
-        "group.id": "outbox-relay-doctor",
-        "enable.auto.commit": False,
-        "enable.partition.eof": True,
-        "auto.offset.reset": "earliest",
-        "fetch.wait.max.ms": 50,
-        "fetch.queue.backoff.ms": 10,
-    }
-    consumer = build_client(Consumer, settings, required)
-    try:
-        consumer.assign([TopicPartition(*p, max(starts[p], ends[p] - _PER_PARTITION)) for p in unfinished])
-        deadline = time.monotonic() + _READ_TIME
-        while unfinished and time.monotonic() < deadline:
-            for message in consumer.consume(100, 0.1):
-                topic, number, error = message.topic() or "", message.partition() or 0, message.error()
-                if (topic, number) not in unfinished:
-                    continue
-                if error and error.code() != KafkaError._PARTITION_EOF:
-                    refused.add(topic)
-                if not error and (key := message.key()) is not None:
-                    found[topic].append(Placed(key, number, message.timestamp()[1] / 1000))
-                if error or (message.offset() or 0) + 1 >= ends[topic, number]:
-                    unfinished.remove((topic, number))
-    finally:
-        consumer.close()
-    return found, refused | {topic for topic, _ in unfinished}
+    failed: set[Partition] = set()
+    for record in scan(settings, newest, failed=failed):
+        if record.key is not None:
+            found[record.topic].append(Placed(record.key, record.partition, record.timestamp / 1000))
+    return found, {topic for topic, _ in failed}

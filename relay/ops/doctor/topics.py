@@ -5,15 +5,13 @@ import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from confluent_kafka import KafkaException
-from confluent_kafka.admin import ConfigResource, ResourceType
+from confluent_kafka.admin import ResourceType
 
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.kafka.clients import explain
-from relay.kafka.cluster import Cluster, TopicInfo
+from relay.kafka.cluster import Cluster, TopicInfo, read_config
 from relay.ops.doctor import keys
 from relay.ops.doctor.report import Fix, Report, setting
 
@@ -74,7 +72,7 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
             )
             report.add("error", "topics", info.error, fix)
         elif name not in metadata.topics or info.missing:
-            broker = _config(cluster, ResourceType.BROKER, str(brokers[0]))
+            broker = read_config(cluster, ResourceType.BROKER, str(brokers[0]))
             automatic = name in written and broker.get("auto.create.topics.enable") == "true"
             problem = f"Topic {name} does not exist."
             problem += "".join(
@@ -92,7 +90,9 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
         partitions = metadata.topics[name].partitions
         replicas = {number: partition.replicas for number, partition in partitions.items()}
         in_sync = min((len(partition.isrs) for partition in partitions.values()), default=0)
-        topic = Topic(name, servers, brokers, replicas, in_sync, _config(cluster, ResourceType.TOPIC, name))
+        topic = Topic(
+            name, servers, brokers, replicas, in_sync, read_config(cluster, ResourceType.TOPIC, name)
+        )
         if info.leaderless:
             problem = (
                 f"Topic {name} has no leader for partition(s) {sorted(info.leaderless)}. Start their brokers."
@@ -137,25 +137,6 @@ def _principal(settings: Settings) -> str:
 
 def _group(settings: Settings, topic: str) -> str:
     return next(settings.group_of(name) for name, sink in settings.sinks.items() if topic in sink.topics)
-
-
-def _config(cluster: Cluster, kind: ResourceType, name: str) -> dict[str, str]:
-    """Has only "error" if the cluster refuses: the relay works without the right to ask."""
-
-    def request(admin: Any) -> dict[str, str]:
-        [future] = admin.describe_configs(
-            [ConfigResource(kind, name)], request_timeout=cluster.timeout
-        ).values()
-        try:
-            return {
-                key: entry.value for key, entry in cluster.answer(future).items() if entry.value is not None
-            }
-        except KafkaException as error:
-            if error.args[0].code() < 0:  # the client's own codes: no broker answered
-                raise
-            return {"error": explain(error.args[0])}
-
-    return cluster.ask(request)
 
 
 def check_replication(report: Report, topic: Topic) -> None:

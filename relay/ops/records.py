@@ -1,0 +1,37 @@
+"""Reads a topic's records as events, for `relay trace` and `relay verify`."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+from datetime import timedelta
+
+from relay.config import Settings, SinkSettings
+from relay.formats.envelopes import from_connect
+from relay.inbox.consumer.records import Reader, Received, as_text
+from relay.kafka.scanner import Stretches, scan
+
+# The most by which the database's clock and a publisher's are assumed to differ.
+CLOCK_SLACK = timedelta(minutes=1)
+
+
+def scan_events(settings: Settings, stretches: Stretches) -> Generator[Received, None, None]:
+    """Yields each record as a sink with the default settings would read it."""
+    reader = Reader(SinkSettings())
+    with closing(scan(settings, stretches)) as records:
+        for record in records:
+            yield reader.read(*record)
+
+
+def as_read_by(sink: SinkSettings, record: Received) -> Received:
+    """A sink's settings may take the id or the aggregate from elsewhere in the record."""
+    if not (sink.event_id or sink.aggregate_id or sink.format == "connect"):
+        return record
+    position = (record.topic, record.partition, record.offset, record.timestamp)
+    return Reader(sink).read(*position, record.key, record.value, record.raw_headers)
+
+
+def unwrapped_key(record: Received) -> str | None:
+    """The aggregate id inside a key that is in one of Kafka Connect's JSON forms. Any other key as it is."""
+    if record.key and record.key.startswith((b'"', b'{"schema"')):
+        with suppress(ValueError, RecursionError):
+            return as_text(from_connect(record.key))
+    return record.aggregate_id
