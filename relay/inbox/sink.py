@@ -19,9 +19,9 @@ from relay.inbox.apply.transactions import Batch, OffsetsMoved, Undecided
 from relay.inbox.apply.writer import TopicReplaced, Writer, Written
 from relay.inbox.consumer.member import Member, Reading
 from relay.inbox.consumer.offsets import Position
-from relay.inbox.consumer.protocols import half_poll_interval
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.code import Handler
+from relay.kafka.clients import half_poll_interval
 from relay.kafka.cluster import Cluster, Partition
 from relay.runtime.loop import Outage
 

@@ -13,7 +13,7 @@ import psycopg
 from psycopg import sql
 
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.emitter import dump_json
+from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries
 
 _ID_BYTES = 255

@@ -9,7 +9,6 @@ import structlog
 from psycopg import sql
 
 from relay.config import Settings
-from relay.emitter import dump_json
 from relay.errors import BadEvent, ConfigError
 from relay.errors.text import describe
 from relay.event import Event
@@ -18,6 +17,7 @@ from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.code import PythonHandler
 from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import Connection
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import require_migrated, schema_of
 from relay.postgres.queries import Queries
 from relay.runtime import metrics

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from relay.config import DatabaseSettings
-from relay.emitter import dump_json
 from relay.postgres.connection import Connection
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries, fragment
 from relay.saga.definition import Saga, from_stored

@@ -61,8 +61,7 @@ class Witnesses:
         found, deadline = None, None
         with closing(scan(self._settings, stretches)) as records:
             for r in records:
-                position = (r.topic, r.partition, r.offset, r.timestamp)
-                event = self._reader.read(*position, r.key, r.value, r.raw_headers)
+                event = self._reader.read(*r)
                 self._scanned_to[r.topic, r.partition] = r.offset + 1
                 hold = self._reader.hold_of(event)
                 if is_wanted(event) and hold not in heads and hash(hold) not in self._scanned_holds:

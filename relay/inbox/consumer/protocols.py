@@ -27,12 +27,6 @@ def group_properties(settings: Settings, sink: str, worker: int) -> dict[str, ob
     return properties
 
 
-def half_poll_interval(settings: Settings) -> float:
-    """The longest that a member may keep the group waiting, in seconds."""
-    interval = settings.kafka.properties.get("max.poll.interval.ms", "")
-    return (int(interval) if interval.isdigit() else 300_000) / 2000
-
-
 def fatal_error(error: KafkaError, sink: str, instance: object) -> Exception:
     """What to do about an error that has ended the client."""
     text = explain(error)

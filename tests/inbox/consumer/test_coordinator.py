@@ -8,8 +8,7 @@ import pytest
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
 from relay.kafka.cluster import Cluster
-from relay.kafka.groups import read_groups
-from relay.kafka.scanner import members_of
+from relay.kafka.groups import members_of, read_groups
 from tests.support.proxy import Proxy
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
