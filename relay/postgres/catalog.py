@@ -120,3 +120,8 @@ def index_is_valid(conn: Connection, schema: str, name: str) -> bool | None:
     """None if there is no such index."""
     valid: bool | None = conn.value(_SCHEMA["index_is_valid"], schema=schema, name=name)
     return valid
+
+
+def last_pages(conn: Connection, table: Table) -> str:
+    """The ctid at which the table's last few pages begin. A sample reads its newest rows from there."""
+    return str(conn.value(_SCHEMA["last_pages"], oid=table.oid))

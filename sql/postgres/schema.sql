@@ -111,3 +111,6 @@ ALTER TABLE {table} ALTER COLUMN processed_at DROP DEFAULT;
 -- name: audit
 INSERT INTO {schema}.audit (actor, action, subject, reason, detail)
 VALUES (%(actor)s || ' as ' || session_user, %(action)s, %(subject)s, %(reason)s, %(detail)s);
+
+-- name: last_pages
+SELECT format('(%%s,0)', greatest(pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int - 20, 0));

@@ -7,7 +7,7 @@ from psycopg import sql
 
 from relay.config import limits
 from relay.config.values import is_legal_topic
-from relay.postgres.catalog import Column, Table
+from relay.postgres.catalog import Column, Table, last_pages
 from relay.postgres.connection import Connection
 from relay.postgres.queries import Queries
 
@@ -19,7 +19,7 @@ class Sample:
 
     def __init__(self, conn: Connection, table: Table) -> None:
         self._conn, self._table = conn, table
-        self._last_pages = conn.value(Queries("ops/doctor")["last_pages"], oid=table.oid)
+        self._last_pages = last_pages(conn, table)
         self._values: dict[Column, list[str | None]] = {}
 
     def objection(self, ours: str, column: Column) -> str | None:
