@@ -58,9 +58,6 @@ WHERE ({published} OR {pending}) AND {event_id} IS NOT NULL AND {selected};
 -- name: next_batch
 FETCH 2000 FROM listing;
 
--- name: last_pages
-SELECT format('(%%s,0)', greatest(pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int - 20, 0));
-
 -- name: recent_topics
 SELECT topic, coalesce(max(size), 0)
 FROM (SELECT {topic} AS topic, octet_length({payload}) AS size FROM {table} o WHERE ctid >= %(start)s::tid LIMIT 2000) sample

@@ -12,6 +12,7 @@ from psycopg import sql
 
 from relay.errors import ConfigError
 from relay.outbox.store.base import Store
+from relay.postgres.catalog import last_pages
 from relay.postgres.connection import opening
 from relay.postgres.queries import Queries, compose, fragment
 
@@ -110,7 +111,7 @@ class History:
         """Topics of the table's last pages and of its oldest pending rows, each with the largest payload seen."""
         conn, store = self._conn, self._store
         with suppress(psycopg.errors.InsufficientPrivilege):
-            start = conn.value(self._queries["last_pages"], oid=store.mapping.table.oid)
+            start = last_pages(conn, store.mapping.table)
             with conn.atomic(opening(store.settings.database.timeout, index_plans=True)):
                 recent = conn.run(self._queries["recent_topics"], start=start).fetchall()
                 return recent + (conn.run(store.queries["pending_topics"]).fetchall() if with_pending else [])
