@@ -2,7 +2,7 @@ import click
 
 from relay.cli.common import load_settings
 from relay.cli.output import exit_for_attention, json_option, say, say_json
-from relay.errors import EXIT_CONFIG, ConfigError
+from relay.errors import EXIT_CONFIG, ConfigError, InvalidSettings
 from relay.ops.doctor import Report, examine
 from relay.ops.doctor.report import AGAIN
 
@@ -20,8 +20,8 @@ def doctor(sink: str | None, topics: tuple[str, ...], role: str | None, as_json:
         settings = load_settings({("sinks", sink or "", "topics"): ",".join(topics) or None}, sink=sink)
     except ConfigError as error:
         report = Report()
-        for line in str(error).splitlines():
-            report.add("error", "settings", line, AGAIN)
+        for each in error.errors if isinstance(error, InvalidSettings) else [error]:
+            report.add("error", "settings", each.explanation, AGAIN)
     else:
         report = examine(settings, role)
     if as_json:

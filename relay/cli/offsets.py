@@ -46,7 +46,9 @@ def _opened(
     with connect(settings.database, patient=patient) as conn:
         store = SinkOffsets(conn, settings, Cluster(settings, _KAFKA_TIMEOUT), name)
         if not (names := topics or store.topics()):
-            raise RelayError(f"Sink {name} has no offsets and no topics. Check its name, or give --topic.")
+            raise RelayError(
+                f"Sink {name} has no offsets and no topics.", fix="Check its name, or give --topic."
+            )
         yield store, *store.places(names)
 
 
@@ -144,7 +146,7 @@ def reset(
         )
     with _opened(name, topics, patient=reprocess) as (store, places, problems):
         if problems:
-            raise RelayError(f"{'; '.join(problems)}. Name the topics to reset with --topic.")
+            raise RelayError(f"{'; '.join(problems)}.", fix="Name the topics to reset with --topic.")
         places = _only(places, numbers) if numbers else places
         if to_datetime:
             moves = store.at_time(places, to_datetime)
@@ -181,7 +183,9 @@ def _only(places: list[Place], numbers: Sequence[int]) -> list[Place]:
     if unknown := set(numbers) - {place.partition for place in places}:
         raise RelayError(f"{places[0].topic} has no partition {min(unknown)}.")
     if all(place.stored is None for place in places):
-        raise RelayError(f"The sink has no offsets for {places[0].topic}. Reset all its partitions at once.")
+        raise RelayError(
+            f"The sink has no offsets for {places[0].topic}.", fix="Reset all its partitions at once."
+        )
     return [place for place in places if place.partition in numbers]
 
 

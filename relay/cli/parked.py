@@ -43,7 +43,9 @@ def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tup
         store = Parked(conn, settings)
         entries = store.find(**filters)
         if needed and (unknown := set(filters["ids"]) - {entry.event_id for entry in entries}):
-            raise RelayError(f"Not parked or held: {', '.join(sorted(unknown))}. See `relay parked list`.")
+            raise RelayError(
+                f"Not parked or held: {', '.join(sorted(unknown))}.", fix="See `relay parked list`."
+            )
         yield store, entries
 
 
@@ -99,7 +101,7 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
             raise RelayError(
-                f"--payload corrects one event, and {len(chosen)} match. Give its id and --sink."
+                f"--payload corrects one event, and {len(chosen)} match.", fix="Give its id and --sink."
             )
         if payload:
             asked = int(store.correct(chosen[0], payload.read(limits.EVENT_BYTES + 1)))

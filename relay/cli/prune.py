@@ -92,7 +92,11 @@ def _pruners(
     def retention(own: float | None, setting: str) -> float:
         kept = own if older_than is None else older_than
         if kept is None:
-            raise RelayError(f"{setting}.retention is not set. Set it, or give --older-than.")
+            raise RelayError(
+                f"{setting}.retention is not set.",
+                setting=f"{setting}.retention",
+                fix="Set it, or give --older-than.",
+            )
         return kept
 
     pruners: list[Pruner] = []
@@ -102,7 +106,7 @@ def _pruners(
         pruners.append(OutboxPruner(site, site.outbox, retention(settings.outbox.retention, "outbox")))
     for name in [name for name, sink in known.items() if sink.settings.retention] if everything else sinks:
         if name not in known:
-            raise RelayError(f"There is no sink {name!r}. Known here: {', '.join(known) or 'none'}.")
+            raise RelayError(f"There is no sink {name!r}.", fix=f"Known here: {', '.join(known) or 'none'}.")
         pruners.append(
             SinkPruner(site, name, retention(known[name].settings.retention, f"sinks.{name}"), cluster)
         )

@@ -46,7 +46,9 @@ def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as
         cluster = Cluster(site.settings)
         if clear_deletes:
             if site.outbox is None:
-                raise RelayError(f"These settings describe no outbox in {site.name}. Use its publisher's.")
+                raise RelayError(
+                    f"These settings describe no outbox in {site.name}.", fix="Use its publisher's."
+                )
             Deletes(site.outbox).clear()
 
         def look() -> Reading:

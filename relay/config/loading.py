@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from relay.config.model import Settings, SinkSettings
-from relay.errors import ConfigError, secrets
+from relay.errors import ConfigError, InvalidSettings, secrets
 from relay.errors.text import describe
 
 Key = tuple[str, ...]
@@ -54,7 +54,7 @@ def load(
     try:
         settings = Settings.model_validate(values, context={"directory": file.parent if file else Path()})
     except ValidationError as error:
-        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+        raise InvalidSettings([_explain(each) for each in error.errors()]) from None
     settings._file = file
     return settings
 
@@ -63,9 +63,9 @@ def read_secret(path: Path, setting: str) -> str:
     try:
         return secrets.remember(path.read_text("utf-8-sig").strip())
     except OSError as error:
-        raise ConfigError(f"{setting}: cannot read {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}", setting=setting) from None
     except UnicodeError:
-        raise ConfigError(f"{setting}: {path} is not UTF-8 text") from None
+        raise ConfigError(f"{path} is not UTF-8 text", setting=setting) from None
 
 
 def import_callable(name: str, setting: str, directory: Path) -> Callable[..., Any]:
@@ -76,11 +76,12 @@ def import_callable(name: str, setting: str, directory: Path) -> Callable[..., A
         found: object = pkgutil.resolve_name(name)
     except Exception as error:
         raise ConfigError(
-            f"{setting}: cannot import {name!r} ({describe(error)}). Write it as module:function, and "
-            "install the module or put it beside the settings file."
+            f"cannot import {name!r} ({describe(error)}).",
+            setting=setting,
+            fix="Write it as module:function, and install the module or put it beside the settings file.",
         ) from None
     if not callable(found):
-        raise ConfigError(f"{setting}: {name!r} is not a function. Write it as module:function.")
+        raise ConfigError(f"{name!r} is not a function.", setting=setting, fix="Write it as module:function.")
     return found
 
 
@@ -91,27 +92,29 @@ def _read_file(file: Path) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"cannot read the settings file {file}: {error.strerror}") from None
     except UnicodeError:
-        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{file} is not UTF-8 text.", fix="Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}.", fix=_syntax_hint(text, str(error))) from None
 
 
-def _syntax_hint(text: str, error: str) -> str:
+def _syntax_hint(text: str, error: str) -> str | None:
     """Never quotes the line, which may hold a secret."""
     place = re.search(r"line (\d+), column (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     found = line[int(place[2]) - 1 :][:1] if place else ""
     if not found.isascii():
-        return f" The character there is {unicodedata.name(found, 'not ASCII')}: type it again in a plain editor."
+        return (
+            f"The character there is {unicodedata.name(found, 'not ASCII')}: type it again in a plain editor."
+        )
     if line.startswith("```"):
-        return " Remove the lines of backticks."
+        return "Remove the lines of backticks."
     if "\\" in line:
-        return " Put a value with backslashes in single quotes."
+        return "Put a value with backslashes in single quotes."
     if re.match(r"\s*[\w.-]+\s*:", line):
-        return ' Write key = "value", not key: value.'
+        return 'Write key = "value", not key: value.'
     if re.match(r"""[^=]*=\s*(?!["'\[{])\S""", line):
-        return ' Text and durations go in quotes, as in "7d"; true and false are in lower case.'
-    return ""
+        return 'Text and durations go in quotes, as in "7d"; true and false are in lower case.'
+    return None
 
 
 def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
         values = values.setdefault(part, {})
         if not isinstance(values, dict):
             raise ConfigError(
-                f"{part}: this is a section. Write it as [{'.'.join(key)}], with keys below it."
+                "this is a section.", setting=part, fix=f"Write it as [{'.'.join(key)}], with keys below it."
             )
     return values
 
@@ -185,25 +188,25 @@ def _from_environment(environment: Mapping[str, str], sinks: list[str]) -> Itera
             yield key, value
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails) -> ConfigError:
     key = tuple(map(str, error["loc"]))
-    problem = error["msg"].removeprefix("Value error, ")
+    cause, fix = error["msg"].removeprefix("Value error, "), None
     if error["type"] == "extra_forbidden":
-        problem = "unknown setting." + _suggestion(key)
+        cause, fix = "unknown setting.", _suggestion(key)
     elif error["type"] == "string_pattern_mismatch":
-        problem = _PATTERN_HINTS.get(key[-1], problem)
+        cause = _PATTERN_HINTS.get(key[-1], cause)
     elif error["type"] in ("model_type", "dict_type"):
-        problem = f"this is a section. Write it as [{'.'.join(key)}], with keys below it."
-    return f"{'.'.join(key)}: {problem}"
+        cause, fix = "this is a section.", f"Write it as [{'.'.join(key)}], with keys below it."
+    return ConfigError(cause, setting=".".join(key), fix=fix)
 
 
 def _suggestion(unknown: Key) -> str:
     if unknown[0] == "kafka" and re.search(r"\.|^(sasl|ssl|security)", unknown[-1]):
-        return " The clients' own properties go under [kafka.properties]."
+        return "The clients' own properties go under [kafka.properties]."
     sink = unknown[:2] if unknown[0] == "sinks" else ("sinks", "NAME")
     leaves = [key for key, _ in (*keys_of(Settings), *keys_of(SinkSettings, sink))]
     known = list(dict.fromkeys(key[:length] for key in leaves for length in range(1, len(key) + 1)))
     siblings = [key[-1] for key in known if key[:-1] == unknown[:-1]]
     near = [(*unknown[:-1], name) for name in difflib.get_close_matches(unknown[-1].lower(), siblings, 1)]
     near += [key for key in known if key[-1] == unknown[-1]]
-    return f" Did you mean {'.'.join(near[0])}?" if near else f" Known here: {', '.join(siblings)}."
+    return f"Did you mean {'.'.join(near[0])}?" if near else f"Known here: {', '.join(siblings)}."

@@ -9,26 +9,50 @@ class RelayError(Exception):
     """Ends the command. Its text is made of its fields, which `relay doctor` reads one by one.
 
     `setting` is the key that is wrong, `fix` says what to do about it, and `sql` is statements to run for that.
+    `see_doctor` is a last sentence that points to `relay doctor`, which doctor itself leaves out.
     """
 
     exit_code = EXIT_FAILURE
 
     def __init__(
-        self, cause: str, *, setting: str | None = None, fix: str | None = None, sql: str | None = None
+        self,
+        cause: str,
+        *,
+        setting: str | None = None,
+        fix: str | None = None,
+        sql: str | None = None,
+        see_doctor: str | None = None,
     ) -> None:
         self.cause, self.setting, self.fix, self.sql = cause, setting, fix, sql
-        super().__init__(" ".join(filter(None, [self.problem, fix])) + (f"\n\n{sql}\n" if sql else ""))
+        super().__init__(
+            " ".join(filter(None, [self.explanation, see_doctor])) + (f"\n\n{sql}\n" if sql else "")
+        )
 
     @property
     def problem(self) -> str:
-        """The setting and the cause, without the advice."""
-        return f"{self.setting}: {self.cause}" if self.setting else self.cause
+        """The setting and the cause, without the advice. A cause may begin with the setting's name itself."""
+        if self.setting and not self.cause.startswith(f"{self.setting} "):
+            return f"{self.setting}: {self.cause}"
+        return self.cause
+
+    @property
+    def explanation(self) -> str:
+        """The problem and its fix, as `relay doctor` shows them."""
+        return f"{self.problem} {self.fix}" if self.fix else self.problem
 
 
 class ConfigError(RelayError):
     """Ends the command at start. Once a daemon has worked, it waits the same error out as an outage."""
 
     exit_code = EXIT_CONFIG
+
+
+class InvalidSettings(ConfigError):
+    """Every setting that failed validation, one on each line of the text."""
+
+    def __init__(self, errors: list[ConfigError]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = errors
 
 
 class Refusal(RelayError):

@@ -76,11 +76,16 @@ def user_properties(settings: Settings) -> dict[str, Any]:
     """Reads the secret files afresh."""
     kafka = settings.kafka
     if not kafka.brokers:
-        raise ConfigError("kafka.brokers is not set. Set RELAY_KAFKA_BROKERS to HOST:PORT[,HOST:PORT...].")
+        raise ConfigError(
+            "kafka.brokers is not set.",
+            setting="kafka.brokers",
+            fix="Set RELAY_KAFKA_BROKERS to HOST:PORT[,HOST:PORT...].",
+        )
     if "@" in kafka.brokers:  # the client would quote it in its errors
         raise ConfigError(
-            "kafka.brokers takes HOST:PORT[,HOST:PORT...] only. Put credentials in kafka.properties, as "
-            "sasl.username and sasl.password."
+            "kafka.brokers takes HOST:PORT[,HOST:PORT...] only.",
+            setting="kafka.brokers",
+            fix="Put credentials in kafka.properties, as sasl.username and sasl.password.",
         )
     properties: dict[str, Any] = dict(kafka.properties)
     for name, path in kafka.property_files.items():
@@ -91,7 +96,9 @@ def user_properties(settings: Settings) -> dict[str, Any]:
         # librdkafka also takes a topic's properties under this prefix.
         reserved = _RESERVED.get(name.removeprefix("topic."))
         if reserved and properties.pop(name).lower() not in reserved[1]:
-            raise ConfigError(f"kafka.properties: {name} is refused: {reserved[0]}. Remove it.")
+            raise ConfigError(
+                f"{name} is refused: {reserved[0]}.", setting="kafka.properties", fix="Remove it."
+            )
     return {**properties, "bootstrap.servers": kafka.brokers}
 
 
@@ -132,7 +139,9 @@ class _Tokens:
             case (str(token), int(expiry) | float(expiry), *rest) if time.time() < expiry < _FARTHEST_EXPIRY:
                 return secrets.remember(token, short_lived=True), float(expiry), *rest
         raise ConfigError(
-            "kafka.oauth_token must return (token, expiry), where expiry is a future time in seconds since 1970."
+            "kafka.oauth_token must return (token, expiry), where expiry is a future time in seconds "
+            "since 1970.",
+            setting="kafka.oauth_token",
         )
 
 
@@ -144,8 +153,9 @@ def client_properties(
         mechanism = properties.get("sasl.mechanism") or properties.get("sasl.mechanisms")
         if mechanism != "OAUTHBEARER" or "sasl" not in str(properties.get("security.protocol")).lower():
             raise ConfigError(
-                'kafka.oauth_token needs "sasl.mechanism" = "OAUTHBEARER" and "security.protocol" = "SASL_SSL" '
-                "in kafka.properties."
+                'kafka.oauth_token needs "sasl.mechanism" = "OAUTHBEARER" and "security.protocol" = '
+                '"SASL_SSL" in kafka.properties.',
+                setting="kafka.oauth_token",
             )
         properties["oauth_cb"] = _Tokens(name, settings)
     return properties
@@ -164,9 +174,9 @@ def build_client(
     except KafkaException as error:
         if error.args[0].code() == KafkaError.SASL_AUTHENTICATION_FAILED:
             raise KafkaUnavailable(explain(error.args[0])) from None
-        raise ConfigError(f"kafka.properties: {secrets.redact(error.args[0].str())}") from None
+        raise ConfigError(secrets.redact(error.args[0].str()), setting="kafka.properties") from None
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"kafka.properties: {secrets.redact(str(error))}") from None
+        raise ConfigError(secrets.redact(str(error)), setting="kafka.properties") from None
 
 
 def half_poll_interval(settings: Settings) -> float:

@@ -91,7 +91,7 @@ class Site:
             return open_store(self.conn, self.settings)
         except ConfigError as error:
             raise OutOfReach(
-                f"{error} Or use its publisher's settings, or set outbox.enabled = false."
+                str(error), fix="Or use its publisher's settings, or set outbox.enabled = false."
             ) from None
 
     @cached_property

@@ -121,7 +121,8 @@ class SinkOffsets:
     def shifted(self, places: list[Place], by: int) -> Moves:
         if any(place.next is None for place in places):
             raise RelayError(
-                f"Sink {self._sink} has no offsets to shift. Use --to-earliest, --to-latest or --to-datetime."
+                f"Sink {self._sink} has no offsets to shift.",
+                fix="Use --to-earliest, --to-latest or --to-datetime.",
             )
         return {place: min(max((place.next or 0) + by, place.earliest), place.latest) for place in places}
 
@@ -133,16 +134,17 @@ class SinkOffsets:
             # The events before a parked one would be read again, and be held behind it.
             if count := self._conn.value(self._queries["count_set_aside"], starts=_starts(moves)):
                 raise RelayError(
-                    f"{count} of the events to reprocess are parked or held. Retry or discard them first: "
-                    f"`relay parked list --sink {self._sink}`."
+                    f"{count} of the events to reprocess are parked or held.",
+                    fix=f"Retry or discard them first: `relay parked list --sink {self._sink}`.",
                 )
             return
         for place, offset in moves.items():
             if offset < min(place.pruned_below, place.latest):
                 raise RelayError(
-                    f"Partition {place.partition} of {place.topic} would go back to {offset}, but event ids "
-                    f"below {place.pruned_below} were pruned: those events would take effect again, and the "
-                    "later ones would not. Choose a later offset, or add --reprocess to apply them all again."
+                    f"Partition {place.partition} of {place.topic} would go back to {offset}, but event "
+                    f"ids below {place.pruned_below} were pruned: those events would take effect again, "
+                    "and the later ones would not.",
+                    fix="Choose a later offset, or add --reprocess to apply them all again.",
                 )
 
     def count_ids(self, moves: Moves) -> tuple[int, int]:
@@ -186,8 +188,8 @@ class SinkOffsets:
 
     def _running(self, members: str) -> RelayError:
         return RelayError(
-            f"Sink {self._sink} is running: group {self.group} has {members}. Stop it first. A killed or "
-            "static member stays in the group until its session times out."
+            f"Sink {self._sink} is running: group {self.group} has {members}.",
+            fix="Stop it first. A killed or static member stays in the group until its session times out.",
         )
 
     def _range(self, moves: Moves) -> dict[str, object]:

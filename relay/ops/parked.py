@@ -222,7 +222,9 @@ class Parked:
         """Refuses the events of another outbox, and opens this one, before the first transaction."""
         for name in {entry.name for entry in entries if entry.side == "outbox"}:
             if name != self._described or name != self._outbox.name:
-                raise RelayError(f"This event is in {name}. Run the command with that publisher's settings.")
+                raise RelayError(
+                    f"This event is in {name}.", fix="Run the command with that publisher's settings."
+                )
         return _groups(entries)
 
     @cached_property

@@ -67,7 +67,9 @@ class Repartition:
         self._cancelled = False
         if not self._routes.pinned:
             raise RelayError(
-                'outbox.partitions is "follow", so publishers would not pause. Set it to "pinned" first.'
+                'outbox.partitions is "follow", so publishers would not pause.',
+                setting="outbox.partitions",
+                fix='Set it to "pinned" first.',
             )
         internal = RelayError(f"{topic} is an internal topic, whose owner relies on where its keys are.")
         if topic.startswith("__"):
@@ -78,7 +80,9 @@ class Repartition:
         ):
             raise internal
         if not self.state.partitions:
-            raise RelayError(f"Cannot repartition: {self.state.error}. `relay topic show` lists the pins.")
+            raise RelayError(
+                f"Cannot repartition: {self.state.error}.", fix="`relay topic show` lists the pins."
+            )
         self.target = to or self.state.partitions
         self.grows = self.target > self.state.partitions
 
@@ -131,8 +135,9 @@ class Repartition:
                 awaited = "a publisher to finish its batch"
             if time.monotonic() >= self._deadline:
                 raise RelayError(
-                    f"Timed out waiting for {awaited}. The pin is unchanged, and events flow as before. Run "
-                    "it again with a longer --timeout, or with --ignore-group NAME for a group that needs no order."
+                    f"Timed out waiting for {awaited}. The pin is unchanged, and events flow as before.",
+                    fix="Run it again with a longer --timeout, or with --ignore-group NAME for a group "
+                    "that needs no order.",
                 )
             if time.monotonic() >= next_note:
                 next_note = time.monotonic() + _NOTE_INTERVAL
@@ -160,8 +165,8 @@ class Repartition:
                 raise
             if error.code() != KafkaError.INVALID_PARTITIONS:  # it has them, and not every broker knows yet
                 raise RelayError(
-                    f"Kafka would not grow {self._topic}: {explain(error)}. Have it grown to {self.target} "
-                    "partitions with Kafka's tools, then run this again."
+                    f"Kafka would not grow {self._topic}: {explain(error)}.",
+                    fix=f"Have it grown to {self.target} partitions with Kafka's tools, then run this again.",
                 ) from None
 
     def _wait_for_groups(self, behind: Callable[[Reader], int]) -> list[str]:
@@ -195,8 +200,8 @@ class Repartition:
         self._renewed = time.monotonic()
         if self._paused_until is None:
             raise RelayError(
-                f"Another repartition has paused {self._topic}. If it has died, its pause ends within "
-                f"{LEASE:g} s."
+                f"Another repartition has paused {self._topic}.",
+                fix=f"If it has died, its pause ends within {LEASE:g} s.",
             )
         self._note(f"Paused {self._topic}. Its events wait in the outbox.")
 
@@ -229,6 +234,7 @@ class Repartition:
 
     def _lapsed(self) -> RelayError:
         return RelayError(
-            f"The pause of {self._topic} lapsed, or the topic was created again, so events may have been "
-            "published meanwhile. The pin was not moved. Run it again."
+            f"The pause of {self._topic} lapsed, or the topic was created again, so events may have "
+            "been published meanwhile. The pin was not moved.",
+            fix="Run it again.",
         )

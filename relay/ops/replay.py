@@ -41,14 +41,14 @@ class Replay:
 
     def __init__(self, site: Site, selection: Selection) -> None:
         if (outbox := site.outbox) is None:
-            raise RelayError(f"These settings describe no outbox in {site.name}. Use the publisher's.")
+            raise RelayError(f"These settings describe no outbox in {site.name}.", fix="Use the publisher's.")
         if not outbox.keeps_published_rows:
             raise RelayError(
-                'With outbox.after_publish = "delete", published rows are gone. To have a sink read them from '
-                "Kafka again, use `relay offsets reset`."
+                'With outbox.after_publish = "delete", published rows are gone.',
+                fix="To have a sink read them from Kafka again, use `relay offsets reset`.",
             )
         if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
-            raise RelayError(f"{outbox.name} has no time to choose by. Set outbox.columns.created_at.")
+            raise RelayError(f"{outbox.name} has no time to choose by.", fix="Set outbox.columns.created_at.")
         self._site, self._outbox, self._selection = site, outbox, selection
         self._history = History(outbox)
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -75,8 +75,8 @@ class Replay:
             print(json.dumps(row), file=self._file)
         if unfound:
             raise RelayError(
-                f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}. "
-                "`relay trace ID` shows where an event is."
+                f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}.",
+                fix="`relay trace ID` shows where an event is.",
             )
         if unordered:
             plan.warnings.append(f"{unordered:,} row(s) have no order value, and are left out.")

@@ -112,7 +112,8 @@ class Verifier:
                 self._run()
         except sqlite3.OperationalError as error:
             raise RelayError(
-                f"The temporary file failed: {error}. Narrow the range, or set TMPDIR to a folder with room."
+                f"The temporary file failed: {error}.",
+                fix="Narrow the range, or set TMPDIR to a folder with room.",
             ) from None
         return self._report
 
@@ -150,7 +151,8 @@ class Verifier:
         scope, self._has_outbox = self._scope, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
-                f"{outbox.name} has no time to choose by. Set outbox.columns.created_at, or verify all of it."
+                f"{outbox.name} has no time to choose by.",
+                fix="Set outbox.columns.created_at, or verify all of it.",
             )
         if not outbox.keeps_published_rows:
             self._report.notes.append(

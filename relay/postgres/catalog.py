@@ -72,7 +72,7 @@ class Table:
         folded = {column.lower(): column for column in self.columns}
         near = difflib.get_close_matches(name.lower(), folded, 1)
         hint = f"Did you mean {folded[near[0]]!r}?" if near else f"It has: {', '.join(self.columns)}."
-        raise ConfigError(f"{setting}: {self} has no column {name!r}. {hint}")
+        raise ConfigError(f"{self} has no column {name!r}.", setting=setting, fix=hint)
 
 
 def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]:
@@ -80,7 +80,7 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
     if conn is None:
         if not re.fullmatch(r"([a-z_]\w*\.)?[a-z_]\w*", name) or name != name.lower():
             raise ConfigError(
-                f"{setting}: only PostgreSQL can read the name {name!r}. Set RELAY_DATABASE_URL."
+                f"only PostgreSQL can read the name {name!r}.", setting=setting, fix="Set RELAY_DATABASE_URL."
             )
         schema, _, table = name.rpartition(".")
         return schema or "public", table
@@ -89,7 +89,9 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
     except psycopg.DataError:
         parts = []
     if len(parts) not in (1, 2):
-        raise ConfigError(f"""{setting}: write {name!r} as in SQL: shop.orders, or '"Shop"."Orders"'.""")
+        raise ConfigError(
+            f"""write {name!r} as in SQL: shop.orders, or '"Shop"."Orders"'.""", setting=setting
+        )
     return (parts[0], parts[1]) if len(parts) == 2 else (current_schema or "public", parts[0])
 
 
@@ -108,7 +110,7 @@ def require_table(conn: Connection, name: str, setting: str, fix: str) -> Table:
     table = find_table(conn, name, setting)
     if table is None:
         case = " Names with capitals need double quotes, as in SQL." if name != name.lower() else ""
-        raise ConfigError(f"{setting}: there is no table {name}. {fix}{case}")
+        raise ConfigError(f"there is no table {name}.", setting=setting, fix=fix + case)
     return table
 
 

@@ -139,7 +139,9 @@ def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
         conn = Connection.connect(autocommit=True, prepare_threshold=None, **parameters)
     except psycopg.Error as error:
         if bad := _BAD_OPTION.search(str(error)):  # libpq reports it like a server that is down
-            raise ConfigError(f"database.url: {secrets.redact(bad[0])}. Correct that option.") from None
+            raise ConfigError(
+                f"{secrets.redact(bad[0])}.", setting="database.url", fix="Correct that option."
+            ) from None
         raise
     conn.adapters.register_dumper(Packed, PackedDumper)
     conn.deadline = None if patient else settings.timeout

@@ -20,10 +20,16 @@ def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
         parameters = parse_url(settings.url.get_secret_value())
     elif settings.url_file:
         if re.search("postgres(ql)?:/", str(settings.url_file)):  # an unreadable file's name is quoted
-            raise ConfigError("database.url_file names a file, and this is a URL. Set database.url instead.")
+            raise ConfigError(
+                "database.url_file names a file, and this is a URL.",
+                setting="database.url_file",
+                fix="Set database.url instead.",
+            )
         parameters = parse_url(read_secret(settings.url_file, "database.url_file"))
     else:
-        raise ConfigError(f"database.url is not set. Set RELAY_DATABASE_URL to {_URL_FORM}.")
+        raise ConfigError(
+            "database.url is not set.", setting="database.url", fix=f"Set RELAY_DATABASE_URL to {_URL_FORM}."
+        )
     for secret in (parameters.get("password"), parameters.get("sslpassword"), os.environ.get("PGPASSWORD")):
         secrets.remember(secret or "")
     if settings.password_file:
@@ -36,8 +42,10 @@ def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
 def parse_url(url: str) -> dict[str, Any]:
     """Never quotes the URL: in a malformed one, any part may be a piece of the password."""
     refusal = ConfigError(
-        f"database.url is not a PostgreSQL URL. Write {_URL_FORM}, with special characters in the "
-        "password percent-encoded (@ is %40, / is %2F, % is %25)."
+        "database.url is not a PostgreSQL URL.",
+        setting="database.url",
+        fix=f"Write {_URL_FORM}, with special characters in the password percent-encoded (@ is %40, / "
+        "is %2F, % is %25).",
     )
     try:
         parameters: dict[str, Any] = conninfo_to_dict(url)
@@ -67,12 +75,14 @@ def _password_from(command: str) -> str:
         password = done.stdout.decode().strip()
     except OSError as error:
         raise ConfigError(
-            f"{setting} cannot be run: {error.strerror}. Name a program; no shell is used."
+            f"{setting} cannot be run: {error.strerror}.",
+            setting=setting,
+            fix="Name a program; no shell is used.",
         ) from None
     except UnicodeError:
-        raise ConfigError(f"{setting} must print the password as UTF-8 text.") from None
+        raise ConfigError(f"{setting} must print the password as UTF-8 text.", setting=setting) from None
     except ValueError as error:
-        raise ConfigError(f"{setting} cannot be split into words: {error}.") from None
+        raise ConfigError(f"{setting} cannot be split into words: {error}.", setting=setting) from None
     except subprocess.TimeoutExpired:
         raise Unavailable(f"{setting} gave no answer in 20 s") from None
     if done.returncode:

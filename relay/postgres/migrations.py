@@ -44,7 +44,9 @@ class Step:
                 return
             except psycopg.errors.LockNotAvailable:
                 time.sleep(0.5)
-        raise RelayError(f"A long transaction keeps a table locked ({self.note}). End it, and migrate again.")
+        raise RelayError(
+            f"A long transaction keeps a table locked ({self.note}).", fix="End it, and migrate again."
+        )
 
 
 def schema_of(settings: DatabaseSettings) -> sql.Identifier:
@@ -67,9 +69,13 @@ def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
     try:
         missing = _migrations().keys() - applied_versions(conn, settings)
     except psycopg.errors.InsufficientPrivilege as error:
-        raise ConfigError(f"{error.diag.message_primary}. `relay doctor` prints the GRANTs.") from None
+        raise ConfigError(
+            f"{error.diag.message_primary}.", see_doctor="`relay doctor` prints the GRANTs."
+        ) from None
     if missing:
-        raise ConfigError(f"The schema {settings.schema_name!r} is not up to date. Run `relay migrate`.")
+        raise ConfigError(
+            f"The schema {settings.schema_name!r} is not up to date.", fix="Run `relay migrate`."
+        )
 
 
 def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[Step]:

@@ -69,7 +69,9 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
     except (OSError, OverflowError, TypeError) as error:  # the last two: an impossible port or host
         if "listen" in settings.http.model_fields_set:
             raise ConfigError(
-                f'http.listen: cannot listen on {listen} ({error}). Choose another port, or "off".'
+                f"cannot listen on {listen} ({error}).",
+                setting="http.listen",
+                fix='Choose another port, or "off".',
             ) from None
         log.warning("http_off", listen=listen, error=str(error), fix="set RELAY_HTTP_LISTEN to a free port")
         return

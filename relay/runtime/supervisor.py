@@ -138,7 +138,7 @@ class Supervisor:
                 log.error("crashed", exc_info=error)
             raise error if isinstance(error, RelayError) else RelayError(describe(error))
         if not finished:
-            raise RelayError(f"Not drained after {timeout:g} s. `relay status` shows what is behind.")
+            raise RelayError(f"Not drained after {timeout:g} s.", fix="`relay status` shows what is behind.")
         for leftover in watch.leftovers or ():
             log.warning("needs_attention", what=leftover, fix="see `relay status` and `relay parked list`")
         if not stopped or (drain and watch.leftovers is None):

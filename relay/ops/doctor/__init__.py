@@ -37,13 +37,13 @@ def examine(settings: Settings, role: str | None = None) -> Report:
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
     except ConfigError as error:
-        report.add("error", "settings", str(error), AGAIN)
+        report.add_error("settings", error)
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
     try:
         topics.check(report, cluster, settings, outgoing)
     except ConfigError as error:
-        report.add("error", "settings", str(error), AGAIN)
+        report.add_error("settings", error)
     except Unavailable as error:
         command = ["kafka-broker-api-versions.sh", "--bootstrap-server", settings.kafka.brokers]
         problem = (

@@ -24,6 +24,7 @@ from relay.postgres.queries import Queries, fragment
 
 _DOCTOR = Queries("ops/doctor")
 _EVENT_ID_COLUMN = "relay_event_id"
+_NEVER_PROPOSED = ("outbox.time_zone", "outbox.topic_map", "outbox.key_path", "outbox.header_columns")
 _LARGEST = {"smallint": 2**15 - 1, "integer": 2**31 - 1, "bigint": 2**63 - 1}
 
 
@@ -39,10 +40,9 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
         except psycopg.errors.InsufficientPrivilege:
             return mapping  # a marker's type is in a schema that the rights check will name
         except ConfigError as error:
-            problem = re.split(r" If it has one,| `relay doctor`", str(error))[0]
-            if problem.startswith(
-                ("outbox.time_zone", "outbox.topic_map", "outbox.key_path", "outbox.header")
-            ):
+            # The proposal below comes with SQL of its own.
+            problem = error.problem if error.sql else error.explanation
+            if error.setting in _NEVER_PROPOSED:
                 report.add("error", "table", problem, AGAIN)
                 return None
     else:
@@ -182,9 +182,7 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
         outbox.check_writable()
     except ConfigError as error:
-        problem, _, statements = str(error).partition("\n\n")
-        problem = problem.partition(" `relay doctor`")[0]
-        report.add("error", "table", problem, Fix("sql", statements.strip()) if statements else AGAIN)
+        report.add_error("table", error)
     except psycopg.errors.ObjectNotInPrerequisiteState as error:
         fix = Fix("sql", f"ALTER TABLE {mapping.table} REPLICA IDENTITY FULL;")
         report.add("error", "table", describe(error), fix)

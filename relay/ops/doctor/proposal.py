@@ -136,7 +136,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
         statements += [mapping.adding_order()] if order is None else []
         statements += [adding_payload_copy(table, copied, mapping.pending)] if copied else []
     except ConfigError as error:
-        open_points.append(f"Still open: {error}")
+        open_points.append(f"Still open: {error.explanation}")
     return Proposal(
         Fix("toml", "\n\n".join(text)), Fix("sql", "\n".join(statements)) if statements else None, open_points
     )

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from relay.errors import RelayError
+
 # An error stops the work, a warning puts a guarantee at risk, and a note needs no attention.
 Level = Literal["error", "warning", "note"]
 
@@ -49,6 +51,10 @@ class Report:
         self.ran(check)
         if (finding := Finding(level, check, problem, fix)) not in self.findings:
             self.findings.append(finding)
+
+    def add_error(self, check: str, error: RelayError) -> None:
+        """Adds one of the relay's own errors, with its SQL as the fix if it has any."""
+        self.add("error", check, error.explanation, Fix("sql", error.sql) if error.sql else AGAIN)
 
     def has_error(self, *checks: str) -> bool:
         return any(finding.level == "error" and finding.check in checks for finding in self.findings)

@@ -30,7 +30,7 @@ def check(
     report: Report, conn: Connection, settings: Settings, mapping: Mapping | None, role: str | None
 ) -> None:
     if role and not conn.value(_DOCTOR["role_exists"], role=role):
-        raise RelayError(f"There is no role {role!r}. Create it first: CREATE ROLE ... LOGIN.")
+        raise RelayError(f"There is no role {role!r}.", fix="Create it first: CREATE ROLE ... LOGIN.")
     [(_, own, _, _)] = conn.run(_DOCTOR["server"])
     role = role or own
     needed = [*(store_for(conn, settings, mapping).rights() if mapping else ()), *_of_sinks(conn, settings)]

@@ -1,14 +1,12 @@
 """Each sink's handler, tables and time budget."""
 
-import re
-
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.inbox.consumer.protocols import group_properties
 from relay.inbox.handlers.code import Handler
 from relay.inbox.service import build_handler
 from relay.inbox.setup import inbox_steps, open_inbox
-from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
+from relay.ops.doctor.report import MIGRATE, Report, setting
 from relay.postgres.connection import Connection, opening
 from relay.saga.orchestrator import Orchestrator
 
@@ -29,7 +27,7 @@ def check_settings(report: Report, settings: Settings) -> list[Handler]:
             handler = Orchestrator(settings, reply_to="") if sink.sagas else build_handler(settings, name)
             handlers += [handler] if handler else []
         except ConfigError as error:
-            report.add("error", "sinks", str(error), AGAIN)
+            report.add_error("sinks", error)
     return handlers
 
 
@@ -66,15 +64,17 @@ def check_tables(report: Report, conn: Connection, settings: Settings, handlers:
         if any(inbox_steps(conn, settings)):
             report.add("error", "sinks", f"The table {settings.inbox.table} is not set up.", MIGRATE)
             return
+    except ConfigError as error:  # the table that the settings name cannot become an inbox
+        report.add("error", "sinks", error.explanation, setting(("inbox",), {"table": "relay_inbox"}))
+        return
+    try:
         open_inbox(conn, settings)
     except ConfigError as error:
-        fix = AGAIN if "encoding" in str(error) else setting(("inbox",), {"table": "relay_inbox"})
-        report.add("error", "sinks", str(error), fix)
+        report.add_error("sinks", error)
         return
     for handler in handlers:
         try:
             with conn.atomic(opening(settings.database.timeout)):
                 handler.check(conn)
         except ConfigError as error:
-            statement = re.search(r"ALTER TABLE [^`;]+", str(error))
-            report.add("error", "sinks", str(error), Fix("sql", f"{statement[0]};") if statement else AGAIN)
+            report.add_error("sinks", error)

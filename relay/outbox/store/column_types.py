@@ -59,9 +59,9 @@ def check_payload(table: Table, payload: Column, pending: sql.Composable) -> Non
         raise _refusal(setting, payload, _NUMBER_NOT_CONTENT)
     fix = (
         "`relay doctor` proposes a copy that a trigger fills. Run this as the owner of the table and its "
-        f"objects, and set {use_copy}:\n\n{adding_payload_copy(table, payload, pending)}\n"
+        f"objects, and set {use_copy}:"
     )
-    raise _refusal(setting, payload, _NUMBER_NOT_CONTENT, fix)
+    raise _refusal(setting, payload, _NUMBER_NOT_CONTENT, fix, adding_payload_copy(table, payload, pending))
 
 
 def adding_payload_copy(table: Table, payload: Column, pending: sql.Composable) -> str:
@@ -83,5 +83,9 @@ def _may_be_json(column: Column) -> bool:
     return column.is_json or column.type == "bytea"
 
 
-def _refusal(setting: str, column: Column, why: str, fix: str = "Name a text column.") -> ConfigError:
-    return ConfigError(f"{setting}: {column.name!r} is of type {column.type}: {why}. {fix}")
+def _refusal(
+    setting: str, column: Column, why: str, fix: str = "Name a text column.", statements: str | None = None
+) -> ConfigError:
+    return ConfigError(
+        f"{column.name!r} is of type {column.type}: {why}.", setting=setting, fix=fix, sql=statements
+    )

@@ -77,7 +77,9 @@ class Mapping:
         self.name = f"{table.schema}.{table.name}"
         if re.match(r"[A-Za-z ]*[+-]?\d[\d:]*$", settings.time_zone):
             raise ConfigError(
-                f"outbox.time_zone: PostgreSQL would read {settings.time_zone!r} with the opposite sign. {_ZONE_FORM}"
+                f"PostgreSQL would read {settings.time_zone!r} with the opposite sign.",
+                setting="outbox.time_zone",
+                fix=_ZONE_FORM,
             )
         self._encoding = encoding
         self._read: set[Column] = set()
@@ -85,13 +87,14 @@ class Mapping:
         self.marker = Marker(table, settings, self.columns.get("published_at"))
         self.created_at = self._created_at()
         if "id" not in self.columns or not self.columns["id"].is_integer:
-            raise ConfigError(self._how_to_add_order())
+            raise self._no_order_column()
         for ours, meaning in _REQUIRED.items():
             if ours not in self.columns and (ours != "aggregate_id" or settings.columns.aggregate_id):
                 names = ", ".join(table.columns)
                 raise ConfigError(
-                    f"{table} has no column {ours}. Set outbox.columns.{ours} to {meaning}. It has: {names}. "
-                    "`relay doctor` proposes a mapping."
+                    f"{table} has no column {ours}.",
+                    fix=f"Set outbox.columns.{ours} to {meaning}. It has: {names}.",
+                    see_doctor="`relay doctor` proposes a mapping.",
                 )
         check_types(table, settings, self.columns)
         check_payload(table, self.columns["payload"], self.marker.is_pending("o"))
@@ -122,7 +125,7 @@ class Mapping:
         try:
             conn.execute(_part("check_values", zone=sql.Literal(self.settings.time_zone), values=values))
         except psycopg.errors.InvalidParameterValue as error:
-            raise ConfigError(f"outbox.time_zone: {describe(error)}. {_ZONE_FORM}") from None
+            raise ConfigError(f"{describe(error)}.", setting="outbox.time_zone", fix=_ZONE_FORM) from None
         except psycopg.DataError as error:
             raise ConfigError(f"outbox.pending or outbox.published: {describe(error)}") from None
         if key := self.columns.get("aggregate_id"):
@@ -130,7 +133,9 @@ class Mapping:
                 conn.execute(_part("check_hashable", type=compose("text") if key.is_json else key.type_sql))
             except psycopg.errors.UndefinedFunction:
                 raise ConfigError(
-                    f"outbox.columns.aggregate_id: PostgreSQL cannot hash the type {key.type}. Name another column."
+                    f"PostgreSQL cannot hash the type {key.type}.",
+                    setting="outbox.columns.aggregate_id",
+                    fix="Name another column.",
                 ) from None
 
     def adding_order(self) -> str:
@@ -155,16 +160,17 @@ class Mapping:
             if name and (ours in names.model_fields_set or name in self.table.columns)
         }
 
-    def _how_to_add_order(self) -> str:
+    def _no_order_column(self) -> ConfigError:
         is_time = "id" in self.columns and self.columns["id"].category == "D"
-        need = f"{self.table} needs an integer column that grows with each insert, to publish in order."
-        need += " A time will not do: now() ties within a transaction." * is_time
+        cause = f"{self.table} needs an integer column that grows with each insert, to publish in order."
+        cause += " A time will not do: now() ties within a transaction." * is_time
         if ORDER_COLUMN in self.table.columns:
-            return f'{need} Set outbox.columns.id = "{ORDER_COLUMN}".'
-        return (
-            f"{need} If it has one, name it as outbox.columns.id. Otherwise run this as the table's owner, "
-            f'which does not rewrite it, and set outbox.columns.id = "{ORDER_COLUMN}":\n\n{self.adding_order()}\n'
+            return ConfigError(cause, fix=f'Set outbox.columns.id = "{ORDER_COLUMN}".')
+        fix = (
+            "If it has one, name it as outbox.columns.id. Otherwise run this as the table's owner, "
+            f'which does not rewrite it, and set outbox.columns.id = "{ORDER_COLUMN}":'
         )
+        return ConfigError(cause, fix=fix, sql=self.adding_order())
 
     def _text(self, column: Column, alias: tuple[str, ...] = ("o",)) -> sql.Composable:
         self._read.add(column)
@@ -192,7 +198,8 @@ class Mapping:
             return self._text(column, alias) if column else _NO_TEXT
         if column is None or not column.is_json:
             raise ConfigError(
-                "outbox.key_path is a path in outbox.columns.aggregate_id: name a JSON column there."
+                "outbox.key_path is a path in outbox.columns.aggregate_id: name a JSON column there.",
+                setting="outbox.key_path",
             )
         self._read.add(column)
         value: sql.Composable = sql.Identifier(*alias, column.name)
@@ -225,7 +232,7 @@ class Mapping:
         pieces = re.split(r"\{([^{}]*)\}", template)
         if not self.settings.topic_map and not is_legal_topic("x".join(pieces[::2])):
             raise ConfigError(
-                f"outbox.topic: {template!r} is not allowed: {TOPIC_RULE}, and {{column}} fields."
+                f"{template!r} is not allowed: {TOPIC_RULE}, and {{column}} fields.", setting="outbox.topic"
             )
         if own and "topic" not in self.settings.model_fields_set and "aggregate_type" not in self.columns:
             return compose("coalesce({own}, '')", own=self._text(own))
@@ -240,7 +247,7 @@ class Mapping:
             cases = []
             for value, name in self.settings.topic_map.items():
                 if not is_legal_topic(name):
-                    raise ConfigError(f"outbox.topic_map: {name!r} is not allowed: {TOPIC_RULE}.")
+                    raise ConfigError(f"{name!r} is not allowed: {TOPIC_RULE}.", setting="outbox.topic_map")
                 cases.append(
                     compose("WHEN {value} THEN {name}", value=sql.Literal(value), name=sql.Literal(name))
                 )
@@ -255,8 +262,9 @@ class Mapping:
             return sql.SQL("NULL::timestamptz")
         if column.type not in _TIMES:
             raise ConfigError(
-                f"outbox.columns.created_at: {column.name!r} is of type {column.type}. Name a timestamp, or a "
-                'bigint of epoch milliseconds, or set it to "".'
+                f"{column.name!r} is of type {column.type}.",
+                setting="outbox.columns.created_at",
+                fix='Name a timestamp, or a bigint of epoch milliseconds, or set it to "".',
             )
         zone = sql.Literal(self.settings.time_zone)
         return _part(_TIMES[column.type], value=sql.Identifier("o", column.name), zone=zone)

@@ -47,7 +47,7 @@ class Marker:
             now = now_as(column, settings) if value.lower() == "now" else None
             self.published[column] = now or sql.Literal(value)
         if any(not values for values in self.pending.values()):
-            raise ConfigError("outbox.pending: give each column at least one value.")
+            raise ConfigError("give each column at least one value.", setting="outbox.pending")
         if settings.after_publish == "mark":
             self._check_that_marks_stick(table, settings)
 
@@ -63,9 +63,10 @@ class Marker:
             return
         else:
             raise ConfigError(
-                f"outbox.columns.published_at: {column.name!r} is of type {column.type}, so say which values "
-                f'it takes: [outbox.pending] {column.name} = "PENDING" and [outbox.published] '
-                f'{column.name} = "SENT".'
+                f"{column.name!r} is of type {column.type}, so say which values it takes: "
+                f'[outbox.pending] {column.name} = "PENDING" and [outbox.published] {column.name} = '
+                '"SENT".',
+                setting="outbox.columns.published_at",
             )
         if not settings.pending:
             self.pending[column] = pending
@@ -73,15 +74,18 @@ class Marker:
     def _check_that_marks_stick(self, table: Table, settings: OutboxSettings) -> None:
         if not self.pending:
             raise ConfigError(
-                f"{table} has no column published_at. Name its marker as outbox.columns.published_at, or in "
-                '[outbox.pending] and [outbox.published], or set outbox.after_publish = "delete". '
-                "`relay doctor` proposes a mapping."
+                f"{table} has no column published_at.",
+                fix="Name its marker as outbox.columns.published_at, or in [outbox.pending] and "
+                '[outbox.published], or set outbox.after_publish = "delete".',
+                see_doctor="`relay doctor` proposes a mapping.",
             )
         changed = [column for column in self.pending if column in self.published]
         if all(settings.published.get(column.name, ...) in self.pending[column] for column in changed):
             raise ConfigError(
-                "outbox.published would leave a row pending, so it would be sent for ever. Give "
-                f"{next(iter(self.pending)).name!r} a value there that outbox.pending does not list."
+                "outbox.published would leave a row pending, so it would be sent for ever.",
+                setting="outbox.published",
+                fix=f"Give {next(iter(self.pending)).name!r} a value there that outbox.pending does not "
+                "list.",
             )
 
     def is_pending(self, *alias: str) -> sql.Composable:
