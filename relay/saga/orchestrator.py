@@ -49,9 +49,9 @@ class Orchestrator(PythonHandler):
         outbox, schema = map_outbox(conn, self._settings), schema_of(database)
         if "topic" not in outbox.columns:
             raise ConfigError(
-                "Sagas send each command to its step's topic, and the outbox has no column for one. "
-                f"Run `ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text`, "
-                "then `relay migrate`."
+                "Sagas send each command to its step's topic, and the outbox has no column for one.",
+                fix="Run this, then `relay migrate`:",
+                sql=f"ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text;",
             )
         functions: dict[str, str] = dict(
             conn.run(Queries("postgres/schema", schema=schema)["emit_functions"])

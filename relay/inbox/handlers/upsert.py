@@ -90,7 +90,9 @@ class UpsertHandler:
         if not has_unique_key(conn, table, key):
             columns = commas([sql.Identifier(name) for name in key]).as_string()
             raise ConfigError(
-                f"{self._setting}.key: {table} needs a unique key: ALTER TABLE {table} ADD UNIQUE ({columns});"
+                f"{table} needs a unique key:",
+                setting=f"{self._setting}.key",
+                sql=f"ALTER TABLE {table} ADD UNIQUE ({columns});",
             )
         if version and (version.column.category not in "ND" or version in self._keys):
             raise ConfigError(

@@ -254,7 +254,8 @@ class Store(ABC):
 
     def _unusable(self, error: psycopg.Error) -> ConfigError:
         return ConfigError(
-            f"{self.name} cannot be published: {describe(error)}.", fix="`relay doctor` prints the fix."
+            f"{self.name} cannot be published: {describe(error)}.",
+            see_doctor="`relay doctor` prints the fix.",
         )
 
     @abstractmethod
