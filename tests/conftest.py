@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import servers  # noqa: E402
 from tests.support.databases import Database  # noqa: E402
 from tests.support.runner import Relay  # noqa: E402
-from tests.support.sites import site_of  # noqa: E402
+from tests.support.states import relay_database  # noqa: E402
 from tests.support.topics import Topics  # noqa: E402
 
 _started = contextlib.ExitStack()
@@ -134,9 +134,9 @@ def new_role(new_database):
 
 
 @pytest.fixture
-def open_site(brokers, new_database):
-    """A Site in this process. Its keywords are sections of the settings."""
+def open_db(brokers, new_database):
+    """A RelayDatabase in this process. Its keywords are sections of the settings."""
     with contextlib.ExitStack() as stack:
         yield lambda database, **sections: stack.enter_context(
-            contextlib.closing(site_of(database, brokers, **sections))
+            contextlib.closing(relay_database(database, brokers, **sections))
         )

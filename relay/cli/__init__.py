@@ -33,7 +33,7 @@ _COMMANDS = {
 }
 
 
-class _Failure(click.ClickException):
+class _CommandFailed(click.ClickException):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(printable(message))
         self.exit_code = exit_code  # type: ignore[misc]
@@ -50,9 +50,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except RelayError as error:
-            raise _Failure(str(error), error.exit_code) from None
+            raise _CommandFailed(str(error), error.exit_code) from None
         except (psycopg.Error, Unavailable) as error:
-            raise _Failure(describe(error)) from None
+            raise _CommandFailed(describe(error)) from None
 
 
 @click.group(

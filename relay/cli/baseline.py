@@ -51,7 +51,7 @@ def baseline(
     if not (everything or bounded or slot):
         raise click.UsageError("Say which rows are history: --up-to, --before, --slot or --all.")
     settings = load_settings()
-    with connect(settings.database, patient=True) as conn:
+    with connect(settings.database, no_timeout=True) as conn:
         history = Baseline(conn, settings, up_to, before, slot)
         summary = history.summary()
         if execute:

@@ -3,7 +3,7 @@ import click
 from relay.cli.common import load_settings
 from relay.ops.migrate import carry_out, plan
 from relay.postgres.connection import connect
-from relay.postgres.migrations import Step
+from relay.postgres.migrations import MigrationStep
 from relay.runtime.logs import printable
 
 
@@ -27,5 +27,5 @@ def migrate(print_only: bool) -> None:
         click.echo(ending)
 
 
-def _print(steps: list[Step]) -> None:
+def _print(steps: list[MigrationStep]) -> None:
     click.echo("\n\n".join(step.script() for step in steps) or "-- Already up to date.")

@@ -21,7 +21,7 @@ from relay.errors import RelayError
 from relay.inbox.consumer.jumps import accept_arguments, back_arguments
 from relay.inbox.consumer.offsets import reset_command
 from relay.kafka.cluster import Cluster
-from relay.ops.offsets import Moves, Place, SinkOffsets, describe_moves
+from relay.ops.offsets import Moves, PartitionOffsets, SinkOffsets, describe_moves
 from relay.postgres.connection import connect
 
 _KAFKA_TIMEOUT = 10.0
@@ -38,18 +38,18 @@ def offsets() -> None:
 
 @contextmanager
 def _opened(
-    name: str, topics: Sequence[str], *, patient: bool = False
-) -> Iterator[tuple[SinkOffsets, list[Place], list[str]]]:
+    name: str, topics: Sequence[str], *, no_timeout: bool = False
+) -> Iterator[tuple[SinkOffsets, list[PartitionOffsets], list[str]]]:
     if not all(map(is_legal_topic, topics)):
         raise click.BadParameter(TOPIC_RULE, param_hint="--topic")
     settings = load_settings(sink=name)
-    with connect(settings.database, patient=patient) as conn:
+    with connect(settings.database, no_timeout=no_timeout) as conn:
         store = SinkOffsets(conn, settings, Cluster(settings, _KAFKA_TIMEOUT), name)
         if not (names := topics or store.topics()):
             raise RelayError(
                 f"Sink {name} has no offsets and no topics.", fix="Check its name, or give --topic."
             )
-        yield store, *store.places(names)
+        yield store, *store.read_partitions(names)
 
 
 @offsets.command()
@@ -58,42 +58,42 @@ def _opened(
 @json_option
 def show(name: str, topics: tuple[str, ...], as_json: bool) -> None:
     """Show each partition's offsets, in the database and in Kafka, and its lag."""
-    with _opened(name, topics) as (store, places, problems):
+    with _opened(name, topics) as (store, parts, problems):
         members = store.members()
     if as_json:
-        partitions = [{**asdict(place), "lag": place.lag} for place in places]
+        partitions = [{**asdict(part), "lag": part.lag} for part in parts]
         group = {"sink": name, "group": store.group, "members": members}
         say_json({**group, "partitions": partitions, "problems": problems})
     else:
         headings = ["Topic", "Partition", "Stored", "Committed", "Earliest", "Latest", "Lag", "Note"]
-        rows = [(*p.key, p.stored, p.committed, p.earliest, p.latest, p.lag, _note(p)) for p in places]
+        rows = [(*p.key, p.stored, p.committed, p.earliest, p.latest, p.lag, _note(p)) for p in parts]
         say_table(headings, rows, f"Sink {name}: group {store.group} has {members} member(s)")
         for problem in problems:
             say(f"Cannot be read: {problem}")
-        for place in places:
-            if place.gap:
-                say(f"To accept the gap, stop the sink, then: {reset_command(name, place.key)}")
-            if place.skipped_from is not None:
-                back = shlex.join(back_arguments(name, place.key, place.skipped_from))
-                accept = shlex.join(accept_arguments(name, place.key))
+        for part in parts:
+            if part.gap:
+                say(f"To accept the gap, stop the sink, then: {reset_command(name, part.key)}")
+            if part.skipped_from is not None:
+                back = shlex.join(back_arguments(name, part.key, part.skipped_from))
+                accept = shlex.join(accept_arguments(name, part.key))
                 say(f"To read the skipped records, stop the sink, then: relay {back}")
                 say(f"To do without them, stop the sink, then: relay {accept}")
-    if problems or any(place.gap for place in places):
+    if problems or any(part.gap for part in parts):
         exit_for_attention()
 
 
-def _note(place: Place) -> str:
-    if place.gap:
-        return f"gap: {place.gap}"
-    if place.skipped:
-        return f"{place.skipped} skipped from {place.skipped_from}"
-    if place.next is None:
+def _note(part: PartitionOffsets) -> str:
+    if part.gap:
+        return f"gap: {part.gap}"
+    if part.skipped:
+        return f"{part.skipped} skipped from {part.skipped_from}"
+    if part.next is None:
         return "not started"
-    if place.ignored:
+    if part.ignored:
         return "the group's offset is ignored"
-    if place.next != place.stored:
-        return f"will start at {place.next}"
-    return f"ids pruned below {place.pruned_below}" if place.pruned_below else ""
+    if part.next != part.stored:
+        return f"will start at {part.next}"
+    return f"ids pruned below {part.pruned_below}" if part.pruned_below else ""
 
 
 def _parse_moment(_ctx: click.Context, _param: click.Parameter, text: str | None) -> datetime | None:
@@ -144,20 +144,20 @@ def reset(
         raise click.UsageError(
             "Give one of --to-earliest, --to-latest, --to-datetime and --shift-by, or --to-offset."
         )
-    with _opened(name, topics, patient=reprocess) as (store, places, problems):
+    with _opened(name, topics, no_timeout=reprocess) as (store, parts, problems):
         if problems:
             raise RelayError(f"{'; '.join(problems)}.", fix="Name the topics to reset with --topic.")
-        places = _only(places, numbers) if numbers else places
+        parts = _only(parts, numbers) if numbers else parts
         if to_datetime:
-            moves = store.at_time(places, to_datetime)
+            moves = store.at_time(parts, to_datetime)
         elif shift_by is not None:
-            moves = store.shifted(places, shift_by)
+            moves = store.shifted(parts, shift_by)
         elif to_offset is not None:
-            if len(places) > 1:
+            if len(parts) > 1:
                 raise click.UsageError("--to-offset needs one --topic and one --partition.")
-            moves = {place: min(max(to_offset, place.earliest), place.latest) for place in places}
+            moves = {part: min(max(to_offset, part.earliest), part.latest) for part in parts}
         else:
-            moves = {place: place.earliest if to_earliest else place.latest for place in places}
+            moves = {part: part.earliest if to_earliest else part.latest for part in parts}
         if execute:
             ids, unprocessed = store.reset(moves, reprocess=reprocess, reason=reason), 0
         else:
@@ -177,28 +177,28 @@ def reset(
         say_preview()
 
 
-def _only(places: list[Place], numbers: Sequence[int]) -> list[Place]:
-    if len({place.topic for place in places}) > 1:
+def _only(parts: list[PartitionOffsets], numbers: Sequence[int]) -> list[PartitionOffsets]:
+    if len({part.topic for part in parts}) > 1:
         raise click.UsageError("--partition needs one --topic.")
-    if unknown := set(numbers) - {place.partition for place in places}:
-        raise RelayError(f"{places[0].topic} has no partition {min(unknown)}.")
-    if all(place.stored is None for place in places):
+    if unknown := set(numbers) - {part.partition for part in parts}:
+        raise RelayError(f"{parts[0].topic} has no partition {min(unknown)}.")
+    if all(part.stored is None for part in parts):
         raise RelayError(
-            f"The sink has no offsets for {places[0].topic}.", fix="Reset all its partitions at once."
+            f"The sink has no offsets for {parts[0].topic}.", fix="Reset all its partitions at once."
         )
-    return [place for place in places if place.partition in numbers]
+    return [part for part in parts if part.partition in numbers]
 
 
 def _print(moves: Moves, reprocess: bool) -> None:
-    def effect(place: Place, offset: int) -> str:
-        if place.next is None or place.next == offset:
+    def effect(part: PartitionOffsets, offset: int) -> str:
+        if part.next is None or part.next == offset:
             return ""
-        if offset > place.next:
-            return f"skips {offset - place.next}"
-        return f"{'applies' if reprocess else 'reads'} {min(place.next, place.latest) - offset} again"
+        if offset > part.next:
+            return f"skips {offset - part.next}"
+        return f"{'applies' if reprocess else 'reads'} {min(part.next, part.latest) - offset} again"
 
-    rows = [(*place.key, place.next, offset, effect(place, offset)) for place, offset in moves.items()]
+    rows = [(*part.key, part.next, offset, effect(part, offset)) for part, offset in moves.items()]
     say_table(["Topic", "Partition", "From", "To", "Effect"], rows)
-    for place, offset in moves.items():
-        if place.skipped_from is not None and offset > place.skipped_from:
-            say(f"Partition {place.partition} of {place.topic}: records skipped below {offset} are given up.")
+    for part, offset in moves.items():
+        if part.skipped_from is not None and offset > part.skipped_from:
+            say(f"Partition {part.partition} of {part.topic}: records skipped below {offset} are given up.")

@@ -15,16 +15,16 @@ from relay.errors import RelayError, Unavailable
 from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
 from relay.maintenance.pruning import (
-    KEYS,
-    Behind,
-    Keys,
+    KEYS_AT_ONCE,
+    IdempotencyKeyPruner,
     OutboxPruner,
     Pruner,
+    SinkBehind,
     SinkPruner,
-    Swept,
+    SweepResult,
     saga_pruner,
 )
-from relay.maintenance.site import Site
+from relay.ops.database import RelayDatabase
 from relay.postgres import audit
 
 # A running sink passes the ends that were read for it within a batch or two.
@@ -32,7 +32,7 @@ _CATCH_UP = 3.0
 
 
 @dataclass
-class _Outcome:
+class _PruneResult:
     what: str
     retention_seconds: float | None
     rows: int = 0
@@ -61,14 +61,14 @@ def prune(
     chosen = outbox or sagas or bool(sinks)
     if older_than is not None and not chosen:
         raise click.UsageError("Say what --older-than is for: --outbox, --sagas, or --sink NAME.")
-    with closing(Site(load_settings())) as site:
-        pruners = _pruners(site, outbox, sinks, sagas, older_than)
+    with closing(RelayDatabase(load_settings())) as db:
+        pruners = _pruners(db, outbox, sinks, sagas, older_than)
         outcomes = [_prune(pruner, dry_run) for pruner in pruners]
-        if not chosen and (keys := Keys(site)).allowed():
-            outcomes.append(_Outcome(keys.name, None, keys.count() if dry_run else _expire(keys)))
+        if not chosen and (keys := IdempotencyKeyPruner(db)).allowed():
+            outcomes.append(_PruneResult(keys.name, None, keys.count() if dry_run else _expire(keys)))
         for outcome in outcomes:
             if outcome.rows and not dry_run:
-                audit.record(site.conn, site.settings.database, "prune", outcome.what, None, asdict(outcome))
+                audit.record(db.conn, db.settings.database, "prune", outcome.what, None, asdict(outcome))
     if as_json:
         say_json({"dry_run": dry_run, "pruned": [asdict(outcome) for outcome in outcomes]})
     else:
@@ -84,9 +84,9 @@ def prune(
 
 
 def _pruners(
-    site: Site, outbox: bool, sinks: tuple[str, ...], sagas: bool, older_than: float | None
+    db: RelayDatabase, outbox: bool, sinks: tuple[str, ...], sagas: bool, older_than: float | None
 ) -> list[Pruner]:
-    settings, known, cluster = site.settings, site.sinks(), Cluster(site.settings)
+    settings, known, cluster = db.settings, db.sinks(), Cluster(db.settings)
     everything = not (outbox or sinks or sagas)
 
     def retention(own: float | None, setting: str) -> float:
@@ -101,47 +101,49 @@ def _pruners(
 
     pruners: list[Pruner] = []
     if outbox or (everything and settings.outbox.enabled and settings.outbox.retention):
-        if site.outbox is None:
-            raise RelayError(f"These settings describe no outbox in {site.name}.")
-        pruners.append(OutboxPruner(site, site.outbox, retention(settings.outbox.retention, "outbox")))
+        if db.outbox is None:
+            raise RelayError(f"These settings describe no outbox in {db.name}.")
+        pruners.append(OutboxPruner(db, db.outbox, retention(settings.outbox.retention, "outbox")))
     for name in [name for name, sink in known.items() if sink.settings.retention] if everything else sinks:
         if name not in known:
             raise RelayError(f"There is no sink {name!r}.", fix=f"Known here: {', '.join(known) or 'none'}.")
         pruners.append(
-            SinkPruner(site, name, retention(known[name].settings.retention, f"sinks.{name}"), cluster)
+            SinkPruner(db, name, retention(known[name].settings.retention, f"sinks.{name}"), cluster)
         )
     if sagas or (everything and settings.sagas.retention):
-        pruners.append(saga_pruner(site, retention(settings.sagas.retention, "sagas")))
+        pruners.append(saga_pruner(db, retention(settings.sagas.retention, "sagas")))
     return pruners
 
 
-def _prune(pruner: Pruner, dry_run: bool) -> _Outcome:
-    outcome = _Outcome(pruner.name, pruner.retention)
+def _prune(pruner: Pruner, dry_run: bool) -> _PruneResult:
+    outcome = _PruneResult(pruner.name, pruner.retention)
     ranges = pruner.extent().ranges
     with progress() as bar:
         for first in bar.track(ranges, description=escape(pruner.name)):
             try:
-                outcome.rows += _patiently(partial(pruner.sweep, first, ranges.step, dry_run=dry_run)).rows
+                outcome.rows += _retry_while_behind(
+                    partial(pruner.sweep, first, ranges.step, dry_run=dry_run)
+                ).rows
             except psycopg.errors.LockNotAvailable:
                 outcome.stopped = "another transaction has locked some of the rows; run it again later"
-            except (Behind, Unavailable) as why:
-                outcome.stopped = str(why) if isinstance(why, Behind) else describe(why)
+            except (SinkBehind, Unavailable) as why:
+                outcome.stopped = str(why) if isinstance(why, SinkBehind) else describe(why)
                 break
     return outcome
 
 
-def _patiently(sweep: Callable[[], Swept]) -> Swept:
+def _retry_while_behind(sweep: Callable[[], SweepResult]) -> SweepResult:
     deadline = time.monotonic() + _CATCH_UP
     while time.monotonic() < deadline:
         try:
             return sweep()
-        except Behind:
+        except SinkBehind:
             time.sleep(0.3)
     return sweep()
 
 
-def _expire(keys: Keys) -> int:
+def _expire(keys: IdempotencyKeyPruner) -> int:
     total = 0
-    while (count := keys.expire()) == KEYS:
+    while (count := keys.expire()) == KEYS_AT_ONCE:
         total += count
     return total + count

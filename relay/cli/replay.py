@@ -4,6 +4,15 @@ from datetime import datetime
 
 import click
 
+from relay.cli.databases import (
+    all_databases,
+    require_span,
+    say_unreachable,
+    since_option,
+    text,
+    until_option,
+    with_option,
+)
 from relay.cli.output import (
     execute_option,
     exit_for_attention,
@@ -13,15 +22,6 @@ from relay.cli.output import (
     say_json,
     say_preview,
     say_table,
-)
-from relay.cli.sites import (
-    all_sites,
-    require_span,
-    say_unreached,
-    since_option,
-    text,
-    until_option,
-    with_option,
 )
 from relay.ops.replay import Plan, Replay
 from relay.outbox.store.history import Selection
@@ -65,9 +65,13 @@ def replay(
         raise click.UsageError("Say which events: ids, --aggregate, --topic, --since or --until.")
     require_span(since, until)
     selection, done = Selection(ids, aggregate, topics, since, until), None
-    with all_sites(others) as sites, closing(Replay(sites[0], selection)) as work, progress() as bar:
+    with (
+        all_databases(others) as databases,
+        closing(Replay(databases[0], selection)) as work,
+        progress() as bar,
+    ):
         task = bar.add_task("Listing", total=None)
-        plan = work.plan(sites)
+        plan = work.plan(databases)
         if plan.events and not others:
             plan.warnings.append(_OTHER_SINKS)
         if execute:
@@ -100,6 +104,6 @@ def _report(plan: Plan, done: int | None) -> None:
         say(f"No published event of {plan.outbox} matches.")
     for warning in plan.warnings:
         say(f"Warning: {warning}")
-    say_unreached(plan.unreached)
+    say_unreachable(plan.unreached)
     if plan.events and done is None:
         say_preview()

@@ -12,16 +12,16 @@ from rich.live import Live
 from rich.text import Text
 
 from relay.cli.common import DurationType
+from relay.cli.databases import main_database
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
-from relay.cli.sites import main_site
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster
-from relay.ops.findings import Finding, findings
+from relay.ops.findings import StatusFinding, findings
 from relay.ops.status import Status, read_status
 from relay.outbox.store.deletes import Deletes
 from relay.runtime.logs import printable
 
-Reading = tuple[Status, list[Finding]]
+Reading = tuple[Status, list[StatusFinding]]
 
 _SHOWN = 20
 
@@ -42,20 +42,20 @@ _SHOWN = 20
 @json_option
 def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as_json: bool) -> None:
     """Show what is behind, why, and the command that helps. Exits 3 if something needs attention."""
-    with closing(main_site()) as site:
-        cluster = Cluster(site.settings)
+    with closing(main_database()) as db:
+        cluster = Cluster(db.settings)
         if clear_deletes:
-            if site.outbox is None:
+            if db.outbox is None:
                 raise RelayError(
-                    f"These settings describe no outbox in {site.name}.", fix="Use its publisher's."
+                    f"These settings describe no outbox in {db.name}.", fix="Use its publisher's."
                 )
-            Deletes(site.outbox).clear()
+            Deletes(db.outbox).clear()
 
         def look() -> Reading:
-            now = read_status(site, cluster, max_age)
+            now = read_status(db, cluster, max_age)
             if any(missed.server != "kafka" for missed in now.unreached):
-                site.close()
-            return now, list(findings(site, now, max_age))
+                db.close()
+            return now, list(findings(db, now, max_age))
 
         if watch:
             with suppress(KeyboardInterrupt):
@@ -84,12 +84,12 @@ def _watch(look: Callable[[], Reading], interval: float, as_json: bool) -> None:
             time.sleep(interval)
 
 
-def _public(now: Status, found: list[Finding]) -> dict[str, object]:
+def _public(now: Status, found: list[StatusFinding]) -> dict[str, object]:
     attention = [asdict(finding) for finding in found]
     return {"at": datetime.now(UTC).isoformat(), "ok": not found, **asdict(now), "attention": attention}
 
 
-def _parts(now: Status, found: list[Finding]) -> Iterator[RenderableType]:
+def _parts(now: Status, found: list[StatusFinding]) -> Iterator[RenderableType]:
     yield Text(printable(f"{now.database} at {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC\n"))
     for made in _tables(now):
         yield made

@@ -4,10 +4,17 @@ from datetime import datetime
 import click
 
 from relay.cli.common import DurationType
+from relay.cli.databases import (
+    all_databases,
+    kafka_settings,
+    say_unreachable,
+    since_option,
+    text,
+    with_option,
+)
 from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table
-from relay.cli.sites import all_sites, kafka_settings, say_unreached, since_option, text, with_option
-from relay.ops.journey import Journey, Stay
 from relay.ops.trace import Trace, Tracer
+from relay.ops.traced_event import EventStatus, TracedEvent
 
 
 @click.command()
@@ -32,11 +39,11 @@ def trace(
 
     --since shortens the search in Kafka. Exits 3 if something blocks, or if nothing is found.
     """
-    with all_sites(others) as sites, progress() as bar:
+    with all_databases(others) as databases, progress() as bar:
         task = bar.add_task("Searching", total=None)
         found = Tracer(
-            sites,
-            kafka_settings(sites),
+            databases,
+            kafka_settings(databases),
             term,
             limit=limit,
             seconds=min(max(timeout, 0.1), 86400),
@@ -52,7 +59,7 @@ def trace(
 
 
 def _report(found: Trace) -> None:
-    sinks = list(dict.fromkeys(stay.where for event in found.events for stay in event.sinks))
+    sinks = list(dict.fromkeys(status.where for event in found.events for status in event.sinks))
     for topic, aggregate in dict.fromkeys((event.topic, event.aggregate_id) for event in found.events):
         rows = [_row(e, sinks) for e in found.events if (e.topic, e.aggregate_id) == (topic, aggregate)]
         headings = ["Sequence", "Event", "Type", "Created", "Outbox", "Partition@offset", *sinks]
@@ -71,22 +78,22 @@ def _report(found: Trace) -> None:
         )
     for note in found.notes:
         say(note)
-    say_unreached(found.unreached)
+    say_unreachable(found.unreached)
 
 
-def _row(event: Journey, sinks: list[str]) -> list[object]:
-    stays = {stay.where: stay for stay in event.sinks}
+def _row(event: TracedEvent, sinks: list[str]) -> list[object]:
+    statuses = {status.where: status for status in event.sinks}
     positions = ", ".join(f"{record.partition}@{record.offset}" for record in event.records)
     fields = [event.sequence, event.event_id, event.event_type, event.created_at]
     return [
         *fields,
         _state(event.outbox, event),
         positions,
-        *(_state(stays.get(sink), event) for sink in sinks),
+        *(_state(statuses.get(sink), event) for sink in sinks),
     ]
 
 
-def _state(stay: Stay | None, event: Journey) -> str:
-    if stay and stay.at and event.created_at:
-        return f"{stay.state} {(stay.at - event.created_at).total_seconds():+,.2f}s"
-    return stay.state if stay else ""
+def _state(status: EventStatus | None, event: TracedEvent) -> str:
+    if status and status.at and event.created_at:
+        return f"{status.state} {(status.at - event.created_at).total_seconds():+,.2f}s"
+    return status.state if status else ""

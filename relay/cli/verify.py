@@ -4,18 +4,18 @@ from datetime import datetime
 import click
 from rich.markup import escape
 
-from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table
-from relay.cli.sites import (
-    all_sites,
+from relay.cli.databases import (
+    all_databases,
     kafka_settings,
     require_span,
-    say_unreached,
+    say_unreachable,
     since_option,
     text,
     until_option,
     with_option,
 )
-from relay.ops.verify import Report, Scope, Verifier
+from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table
+from relay.ops.verify import Reconciliation, Scope, Verifier
 
 
 @click.command()
@@ -44,11 +44,11 @@ def verify(
     It only reads, and may run beside the daemons. Exits 3 on a fault. A repeat in a topic is listed, and is none.
     """
     require_span(since, until)
-    with all_sites(others) as sites, progress() as bar:
+    with all_databases(others) as databases, progress() as bar:
         task = bar.add_task("Connecting", total=None)
         report = Verifier(
-            sites,
-            kafka_settings(sites),
+            databases,
+            kafka_settings(databases),
             Scope(since, until, topics),
             limit=limit,
             report=lambda stage, done, total: bar.update(
@@ -63,7 +63,7 @@ def verify(
         exit_for_attention()
 
 
-def _print(report: Report) -> None:
+def _print(report: Reconciliation) -> None:
     places = {
         "outbox": {
             "published": report.published,
@@ -92,7 +92,7 @@ def _print(report: Report) -> None:
     say("")
     for note in report.notes:
         say(note)
-    say_unreached(report.unreached)
+    say_unreachable(report.unreached)
     if report.ok:
         say("No event is missing, doubled or out of order.")
     elif any(faults.kind == "missing" for faults in report.faults):

@@ -14,7 +14,7 @@ _SETTLED = ("STABLE", "EMPTY", "DEAD")
 
 
 @dataclass(frozen=True)
-class Reader:
+class GroupProgress:
     group: str
     members: int
     rebalancing: bool
@@ -44,7 +44,7 @@ def group_names(cluster: Cluster) -> list[str]:
 
 def read_groups(
     cluster: Cluster, groups: list[str], topics: Collection[str]
-) -> Iterator[list[tuple[str, Reader]]]:
+) -> Iterator[list[tuple[str, GroupProgress]]]:
     """Yields, for one round of requests at a time, each topic in which a group has an offset or an assignment."""
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         some = groups[start : start + _GROUPS_AT_ONCE]
@@ -56,13 +56,13 @@ def read_groups(
 
 def _readers(
     group: str, described: Mapping[str, Any], committed: list[tuple[str, int, int]], topics: Collection[str]
-) -> Iterator[tuple[str, Reader]]:
+) -> Iterator[tuple[str, GroupProgress]]:
     for topic in topics:
         assigned = frozenset(number for name, number in described["assigned"] if name == topic)
         offsets = {number: offset for name, number, offset in committed if name == topic and offset >= 0}
         if assigned or offsets:
             rebalancing = described["state"] not in _SETTLED
-            yield topic, Reader(group, described["members"], rebalancing, assigned, offsets)
+            yield topic, GroupProgress(group, described["members"], rebalancing, assigned, offsets)
 
 
 def members_of(cluster: Cluster, group: str) -> int:

@@ -8,7 +8,7 @@ from psycopg import sql
 
 from relay.inbox.consumer.offsets import is_reset
 from relay.kafka.cluster import Cluster, Partition, partitions_of
-from relay.maintenance.site import Site, Stored
+from relay.maintenance.database import LazyDatabase, OffsetRow
 from relay.outbox.store import Store
 from relay.outbox.store.deletes import count_own
 from relay.outbox.store.history import History
@@ -18,14 +18,14 @@ from relay.postgres.queries import Queries, compose, fragment
 
 # Half a megabyte: a few thousand rows at most.
 PAGES = 64
-KEYS = 1000
+KEYS_AT_ONCE = 1000
 
 _LONGEST_RETENTION = 1000 * 365 * 86400
 _FRESH_ENDS = 2.0
 _STALE_ENDS = 30.0
 
 
-class Behind(Exception):
+class SinkBehind(Exception):
     """The sink may yet meet a repeat of any id, so it keeps them all for now."""
 
 
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
     identity: object  # changes when rows have moved between pages
 
 
-class Swept(NamedTuple):
+class SweepResult(NamedTuple):
     rows: int
     next_due: float | None  # seconds until another row of these pages is due
 
@@ -44,7 +44,7 @@ class Pruner:
 
     def __init__(
         self,
-        site: Site,
+        db: LazyDatabase,
         name: str,
         table: Table,
         retention: float,
@@ -52,138 +52,138 @@ class Pruner:
         age: sql.Composable,
         **more: sql.Composable,
     ) -> None:
-        self.name, self.retention, self._site = name, min(retention, _LONGEST_RETENTION), site
+        self.name, self.retention, self._db = name, min(retention, _LONGEST_RETENTION), db
         parts = {
             "table": table.identifier,
             "table_name": sql.Literal(str(table)),
             "finished": finished,
             "age": age,
         }
-        self._queries = Queries("maintenance/prune", schema=site.schema, **parts, **more)
-        self._begin = opening(site.settings.database.timeout, lock=2, index_plans=True)
+        self._queries = Queries("maintenance/prune", schema=db.schema, **parts, **more)
+        self._begin = opening(db.settings.database.timeout, lock=2, index_plans=True)
 
     def extent(self) -> Extent:
-        with self._site.bounded() as conn:
+        with self._db.bounded() as conn:
             [(pages, partitions, identity)] = conn.run(self._queries["extent"])
         return Extent(range(0, pages, max(PAGES // partitions, 1)), identity)
 
-    def sweep(self, first: int, pages: int, *, dry_run: bool = False) -> Swept:
-        """Raises LockNotAvailable if another transaction has a row, and Behind for a sink that is."""
-        conn = self._site.conn
+    def sweep(self, first: int, pages: int, *, dry_run: bool = False) -> SweepResult:
+        """Raises LockNotAvailable if another transaction has a row, and SinkBehind for a sink that is."""
+        conn = self._db.conn
         cutoff = self._now() - timedelta(seconds=self.retention)
         where = {"first": f"({first},0)", "end": f"({first + pages},0)", "cutoff": cutoff}
         with conn.atomic(self._begin):
             [(due, next_due)] = conn.run(self._queries["survey"], **where)
-            return Swept(self._delete(where) if due and not dry_run else due, next_due)
+            return SweepResult(self._delete(where) if due and not dry_run else due, next_due)
 
     def _now(self) -> datetime:
-        now: datetime = self._site.conn.value(self._site.queries["now"])
+        now: datetime = self._db.conn.value(self._db.queries["now"])
         return now
 
     def _delete(self, where: dict[str, object]) -> int:
-        return self._site.conn.run(self._queries["delete"], **where).rowcount
+        return self._db.conn.run(self._queries["delete"], **where).rowcount
 
 
 class OutboxPruner(Pruner):
     """Deletes an outbox's published rows, and counts them so that they are not taken for a loss."""
 
-    def __init__(self, site: Site, outbox: Store, retention: float) -> None:
+    def __init__(self, db: LazyDatabase, outbox: Store, retention: float) -> None:
         self._outbox = outbox.name
         super().__init__(
-            site, f"outbox {outbox.name}", outbox.mapping.table, retention, *History(outbox).expiry()
+            db, f"outbox {outbox.name}", outbox.mapping.table, retention, *History(outbox).expiry()
         )
 
     def _delete(self, where: dict[str, object]) -> int:
         rows = super()._delete(where)
-        count_own(self._site.conn, self._site.settings, self._outbox, rows)
+        count_own(self._db.conn, self._db.settings, self._outbox, rows)
         return rows
 
 
-def saga_pruner(site: Site, retention: float) -> Pruner:
+def saga_pruner(db: LazyDatabase, retention: float) -> Pruner:
     """Completed and compensated sagas. Their timelines follow by the foreign key, which takes no right."""
-    name = sql.Identifier(site.settings.database.schema_name, "saga_instance").as_string()
-    table = require_table(site.conn, name, "sagas.retention", "Run `relay migrate`.")
+    name = sql.Identifier(db.settings.database.schema_name, "saga_instance").as_string()
+    table = require_table(db.conn, name, "sagas.retention", "Run `relay migrate`.")
     return Pruner(
-        site, "sagas", table, retention, compose("o.finished_at IS NOT NULL"), compose("o.finished_at")
+        db, "sagas", table, retention, compose("o.finished_at IS NOT NULL"), compose("o.finished_at")
     )
 
 
-class _Ends(NamedTuple):
+class _EndOffsets(NamedTuple):
     offsets: dict[Partition, tuple[str, int]]  # the topic's id, and the end
     database_time: datetime
-    taken_at: float
+    read_at: float
 
 
 class SinkPruner(Pruner):
     """A busy sink is never exactly at the end. It is caught up as of the moment when the ends that it has since
     passed were read, and ages count back from that moment."""
 
-    def __init__(self, site: Site, sink: str, retention: float, cluster: Cluster) -> None:
+    def __init__(self, db: LazyDatabase, sink: str, retention: float, cluster: Cluster) -> None:
         name = sql.Literal(sink)
         finished, age = (
             fragment("maintenance/prune", "processed", sink=name),
             compose("o.received_at::timestamptz"),
         )
-        super().__init__(site, f"sink {sink}", site.inbox, retention, finished, age, sink=name)
+        super().__init__(db, f"sink {sink}", db.inbox, retention, finished, age, sink=name)
         self._sink, self._cluster = sink, cluster
-        self._ends: _Ends | None = None
-        self._trust = _STALE_ENDS
+        self._ends: _EndOffsets | None = None
+        self._ends_last = _STALE_ENDS
 
     def _now(self) -> datetime:
-        if self._ends is None or time.monotonic() - self._ends.taken_at > self._trust:
+        if self._ends is None or time.monotonic() - self._ends.read_at > self._ends_last:
             self._ends = self._read_ends()
-        self._trust = _STALE_ENDS
-        self._require_caught_up(self._site.sinks()[self._sink].offsets)
-        self._trust = _FRESH_ENDS
+        self._ends_last = _STALE_ENDS
+        self._require_caught_up(self._db.sinks()[self._sink].offsets)
+        self._ends_last = _FRESH_ENDS
         return self._ends.database_time
 
-    def _read_ends(self) -> _Ends:
-        now, sink = super()._now(), self._site.sinks()[self._sink]
+    def _read_ends(self) -> _EndOffsets:
+        now, sink = super()._now(), self._db.sinks()[self._sink]
         topics = self._cluster.describe(sink.topics)
         if errors := [info.error for info in topics.values() if info.error and not info.missing]:
-            raise Behind(errors[0])
+            raise SinkBehind(errors[0])
         ends = self._cluster.end_offsets(partitions_of(topics))
         for partition, committed in self._cluster.group_offsets(sink.group, ends).items():
-            if is_reset(self._site.settings, self._sink, committed) and committed.offset < ends.get(
+            if is_reset(self._db.settings, self._sink, committed) and committed.offset < ends.get(
                 partition, 0
             ):
-                raise Behind(f"its group was set back to offset {committed.offset} of {partition[0]}")
-        return _Ends({p: (topics[p[0]].id, end) for p, end in ends.items()}, now, time.monotonic())
+                raise SinkBehind(f"its group was set back to offset {committed.offset} of {partition[0]}")
+        return _EndOffsets({p: (topics[p[0]].id, end) for p, end in ends.items()}, now, time.monotonic())
 
-    def _require_caught_up(self, stored: dict[Partition, Stored]) -> None:
+    def _require_caught_up(self, stored: dict[Partition, OffsetRow]) -> None:
         assert self._ends
         for (topic, number), (topic_id, end) in self._ends.offsets.items():
             at = stored.get((topic, number))
             if at and at.gap:
-                raise Behind(f"partition {number} of {topic} is stopped: {at.gap}")
+                raise SinkBehind(f"partition {number} of {topic} is stopped: {at.gap}")
             if (unread := end - (at.offset if at and at.topic_id == topic_id else 0)) > 0:
-                raise Behind(f"it has not read {unread:,} record(s) in partition {number} of {topic}")
+                raise SinkBehind(f"it has not read {unread:,} record(s) in partition {number} of {topic}")
 
     def _delete(self, where: dict[str, object]) -> int:
-        conn = self._site.conn
+        conn = self._db.conn
         # Looked at again under the lock, which a reset of the offsets also takes.
         rows = conn.run(self._queries["lock_offsets"])
-        self._require_caught_up({(topic, number): Stored(*rest) for topic, number, *rest in rows})
+        self._require_caught_up({(topic, number): OffsetRow(*rest) for topic, number, *rest in rows})
         return int(conn.value(self._queries["forget"], **where))
 
 
-class Keys:
+class IdempotencyKeyPruner:
     """Idempotency keys, each of which carries its own expiry."""
 
     name = "idempotency keys"
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._queries = site, Queries("maintenance/prune", schema=site.schema)
+    def __init__(self, db: LazyDatabase) -> None:
+        self._db, self._queries = db, Queries("maintenance/prune", schema=db.schema)
 
     def allowed(self) -> bool:
         """A role that only publishes or only sinks need not have the right."""
-        table = sql.Identifier(self._site.settings.database.schema_name, "idempotency_keys").as_string()
-        return bool(self._site.conn.value(self._queries["may_expire_keys"], table=table))
+        table = sql.Identifier(self._db.settings.database.schema_name, "idempotency_keys").as_string()
+        return bool(self._db.conn.value(self._queries["may_expire_keys"], table=table))
 
     def count(self) -> int:
-        with self._site.bounded() as conn:
+        with self._db.bounded() as conn:
             return int(conn.value(self._queries["expired_keys"]))
 
     def expire(self) -> int:
-        with self._site.bounded() as conn:
-            return conn.run(self._queries["expire_keys"], limit=KEYS).rowcount
+        with self._db.bounded() as conn:
+            return conn.run(self._queries["expire_keys"], limit=KEYS_AT_ONCE).rowcount

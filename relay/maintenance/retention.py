@@ -15,23 +15,23 @@ import structlog
 
 from relay.config import Settings
 from relay.kafka.cluster import Cluster
+from relay.maintenance.database import LazyDatabase
 from relay.maintenance.pruning import (
-    KEYS,
-    Behind,
+    KEYS_AT_ONCE,
     Extent,
-    Keys,
+    IdempotencyKeyPruner,
     OutboxPruner,
     Pruner,
+    SinkBehind,
     SinkPruner,
     saga_pruner,
 )
-from relay.maintenance.site import Site
 from relay.outbox.store import open_store
 from relay.runtime.loop import Loop, Service
 
 log = structlog.get_logger()
 
-_REST = 4  # times as long as the work before it
+_PAUSE_FACTOR = 4  # times as long as the work before it
 _IDLE = 1.0
 _EXTENT_INTERVAL = 30.0
 _KEY_INTERVAL = 60.0
@@ -75,9 +75,9 @@ class Schedule:
         self._extent = extent
 
 
-class _TableLoop:
-    def __init__(self, name: str, settings: Settings, build: Callable[[Site], Pruner]) -> None:
-        self.name, self._site, self._build = name, Site(settings), build
+class _PruningLoop:
+    def __init__(self, name: str, settings: Settings, build: Callable[[LazyDatabase], Pruner]) -> None:
+        self.name, self._db, self._build = name, LazyDatabase(settings), build
         self._schedule: Schedule | None = None
         self._rows = 0
         self._next_report = 0.0
@@ -85,10 +85,10 @@ class _TableLoop:
 
     def step(self) -> float:
         started = time.monotonic()
-        schedule = self._schedule = self._schedule or Schedule(self._build(self._site))
+        schedule = self._schedule = self._schedule or Schedule(self._build(self._db))
         try:
             rows = schedule.step(started)
-        except Behind as why:
+        except SinkBehind as why:
             self._behind_since = self._behind_since or started
             if started - self._behind_since > 10 * _REPORT_INTERVAL:
                 log.warning("pruning_waits", what=schedule.pruner.name, why=str(why))
@@ -99,21 +99,21 @@ class _TableLoop:
         if self._rows and started >= self._next_report:
             log.info("pruned", what=schedule.pruner.name, rows=self._rows)
             self._rows, self._next_report = 0, started + _REPORT_INTERVAL
-        return _IDLE if rows is None else min(_REST * (time.monotonic() - started), _IDLE)
+        return _IDLE if rows is None else min(_PAUSE_FACTOR * (time.monotonic() - started), _IDLE)
 
     def recover(self) -> None:
-        self._site.close()
+        self._db.close()
 
     close = recover
 
 
-class _KeyLoop:
+class _IdempotencyKeyLoop:
     """Holds a connection only while it works."""
 
     name = "retention-keys"
 
     def __init__(self, settings: Settings) -> None:
-        self._site = Site(settings)
+        self._db = LazyDatabase(settings)
         # The other loops go first: they say what is wrong with the database, if anything is.
         self._due = time.monotonic() + _IDLE
 
@@ -121,15 +121,15 @@ class _KeyLoop:
         started = time.monotonic()
         if started < self._due:
             return _IDLE
-        keys = Keys(self._site)
-        if keys.allowed() and keys.expire() == KEYS:
-            return min(_REST * (time.monotonic() - started), _IDLE)
-        self._site.close()
+        keys = IdempotencyKeyPruner(self._db)
+        if keys.allowed() and keys.expire() == KEYS_AT_ONCE:
+            return min(_PAUSE_FACTOR * (time.monotonic() - started), _IDLE)
+        self._db.close()
         self._due = started + _KEY_INTERVAL
         return _IDLE
 
     def recover(self) -> None:
-        self._site.close()
+        self._db.close()
 
     close = recover
 
@@ -148,19 +148,19 @@ class RetentionService:
 def retention_services(
     settings: Settings, cluster: Cluster, *, publishes: bool, sinks: list[str]
 ) -> list[Service]:
-    loops: list[Loop] = [_KeyLoop(settings)]
+    loops: list[Loop] = [_IdempotencyKeyLoop(settings)]
     if publishes and (kept := settings.outbox.retention):
-        loops.append(_TableLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
+        loops.append(_PruningLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
     for sink in sinks:
         if sink in settings.sinks and (kept := settings.sinks[sink].retention):
             build = partial(SinkPruner, sink=sink, retention=kept, cluster=cluster)
-            loops.append(_TableLoop(f"retention-sink-{sink}", settings, build))
+            loops.append(_PruningLoop(f"retention-sink-{sink}", settings, build))
     if (kept := settings.sagas.retention) and any(
         settings.sinks[s].sagas for s in sinks if s in settings.sinks
     ):
-        loops.append(_TableLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
+        loops.append(_PruningLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
     return [RetentionService(loops)]
 
 
-def _of_outbox(site: Site, retention: float) -> Pruner:
-    return OutboxPruner(site, open_store(site.conn, site.settings), retention)
+def _of_outbox(db: LazyDatabase, retention: float) -> Pruner:
+    return OutboxPruner(db, open_store(db.conn, db.settings), retention)

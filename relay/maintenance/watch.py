@@ -26,7 +26,7 @@ class CannotDrain(RelayError):
     exit_code = EXIT_ATTENTION
 
 
-class _Watch:
+class _UnseenRowsLoop:
     """Sets the two gauges and logs their warnings. Its loop and a drain take turns on one connection."""
 
     name = "outbox-watch"
@@ -34,7 +34,7 @@ class _Watch:
     def __init__(self, settings: Settings, *, drain: bool) -> None:
         self._settings, self._link = settings, StoreLink(settings, self._opened)
         self._drain = drain
-        self._turn = Lock()
+        self._lock = Lock()
         self._logged: dict[str, float] = {}
         self._stalled = False
 
@@ -50,7 +50,7 @@ class _Watch:
 
     def look(self) -> list[str]:
         """Returns a line for each problem."""
-        with self._turn:
+        with self._lock:
             store, settings, label = self._link.open(), self._settings, self._settings.outbox.table
             conn, table = store.conn, store.mapping.table
             restriction = find_restriction(conn, settings, table)
@@ -81,7 +81,7 @@ class _Watch:
                 log.warning(event, outbox=outbox, rows=rows, problem=problem, fix=fix)
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._link.close()
 
     recover = close
@@ -93,7 +93,7 @@ class WatchService:
     linger = 0.0
 
     def __init__(self, settings: Settings, *, drain: bool) -> None:
-        self._watch = _Watch(settings, drain=drain)
+        self._watch = _UnseenRowsLoop(settings, drain=drain)
         self.loops: list[Loop] = [self._watch]
         self.stopping = Event()
 

@@ -7,10 +7,10 @@ from relay.inbox.setup import inbox_steps
 from relay.outbox.store import open_store
 from relay.outbox.store.setup import outbox_steps
 from relay.postgres.connection import Connection, connect
-from relay.postgres.migrations import Step, migration_steps, migration_turn
+from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps
 
 
-def plan(conn: Connection | None, settings: Settings) -> list[Step]:
+def plan(conn: Connection | None, settings: Settings) -> list[MigrationStep]:
     """Whole before any of it runs, so that a table that does not fit leaves the database untouched."""
     outbox = outbox_steps(conn, settings) if settings.outbox.enabled else ()
     return [*migration_steps(conn, settings.database), *outbox, *inbox_steps(conn, settings)]
@@ -18,7 +18,7 @@ def plan(conn: Connection | None, settings: Settings) -> list[Step]:
 
 def carry_out(settings: Settings) -> Iterator[str]:
     """Yields each step's note once it is done."""
-    with migration_turn(settings.database), connect(settings.database, patient=True) as conn:
+    with migration_lock(settings.database), connect(settings.database, no_timeout=True) as conn:
         for step in plan(conn, settings):
             step.run(conn)
             yield step.note

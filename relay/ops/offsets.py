@@ -32,7 +32,7 @@ _GROUP_IS_ACTIVE = (
 
 
 @dataclass(frozen=True)
-class Place:
+class PartitionOffsets:
     """Where a sink stands in one partition."""
 
     topic: str
@@ -58,7 +58,7 @@ class Place:
         return None if self.next is None else max(self.latest - max(self.next, self.earliest), 0)
 
 
-Moves = dict[Place, int]
+Moves = dict[PartitionOffsets, int]
 
 
 class SinkOffsets:
@@ -74,7 +74,7 @@ class SinkOffsets:
         own = self._settings.sinks.get(self._sink)
         return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
 
-    def places(self, names: Collection[str]) -> tuple[list[Place], list[str]]:
+    def read_partitions(self, names: Collection[str]) -> tuple[list[PartitionOffsets], list[str]]:
         """Also returns why any of the topics cannot be read."""
         cluster, stored = self._cluster, self._offsets.stored(self._conn)
         topics = cluster.describe(names)
@@ -83,7 +83,7 @@ class SinkOffsets:
         highest = cluster.end_offsets(partitions, committed=False)
         group = cluster.group_offsets(self.group, partitions)
         inherited, jumps = self._offsets.inherited(self._conn), self._offsets.jumps.read(self._conn)
-        places = []
+        parts = []
         for key in partitions:
             topic, position, committed = key[0], stored.get(key), group.get(key)
             if position and position.topic_id != topics[topic].id:
@@ -103,28 +103,30 @@ class SinkOffsets:
                 gap = gap or find_gap(upcoming, earliest[key], highest[key])
             offsets = position.offset if position else None, committed.offset if committed else None, upcoming
             pruned_below = position.pruned_below if position else 0
-            place = Place(*key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap)
+            part = PartitionOffsets(
+                *key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap
+            )
             if position and (jump := jumps.get(key)):
-                place = replace(place, skipped=jump.records, skipped_from=jump.first)
-            places.append(replace(place, ignored=is_foreign(committed) and place.committed != upcoming))
-        return places, [info.error for info in topics.values() if info.error]
+                part = replace(part, skipped=jump.records, skipped_from=jump.first)
+            parts.append(replace(part, ignored=is_foreign(committed) and part.committed != upcoming))
+        return parts, [info.error for info in topics.values() if info.error]
 
     def members(self) -> int:
         return members_of(self._cluster, self.group)
 
-    def at_time(self, places: list[Place], moment: datetime) -> Moves:
+    def at_time(self, parts: list[PartitionOffsets], moment: datetime) -> Moves:
         """Each partition's first record at or after the moment, or else its end."""
         spec = OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0))
-        found = self._cluster.offsets([place.key for place in places], spec, committed=True)
-        return {place: place.latest if found[place.key] < 0 else found[place.key] for place in places}
+        found = self._cluster.offsets([part.key for part in parts], spec, committed=True)
+        return {part: part.latest if found[part.key] < 0 else found[part.key] for part in parts}
 
-    def shifted(self, places: list[Place], by: int) -> Moves:
-        if any(place.next is None for place in places):
+    def shifted(self, parts: list[PartitionOffsets], by: int) -> Moves:
+        if any(part.next is None for part in parts):
             raise RelayError(
                 f"Sink {self._sink} has no offsets to shift.",
                 fix="Use --to-earliest, --to-latest or --to-datetime.",
             )
-        return {place: min(max((place.next or 0) + by, place.earliest), place.latest) for place in places}
+        return {part: min(max((part.next or 0) + by, part.earliest), part.latest) for part in parts}
 
     def check(self, moves: Moves, *, reprocess: bool) -> None:
         """Raises if the reset is not safe."""
@@ -138,11 +140,11 @@ class SinkOffsets:
                     fix=f"Retry or discard them first: `relay parked list --sink {self._sink}`.",
                 )
             return
-        for place, offset in moves.items():
-            if offset < min(place.pruned_below, place.latest):
+        for part, offset in moves.items():
+            if offset < min(part.pruned_below, part.latest):
                 raise RelayError(
-                    f"Partition {place.partition} of {place.topic} would go back to {offset}, but event "
-                    f"ids below {place.pruned_below} were pruned: those events would take effect again, "
+                    f"Partition {part.partition} of {part.topic} would go back to {offset}, but event "
+                    f"ids below {part.pruned_below} were pruned: those events would take effect again, "
                     "and the later ones would not.",
                     fix="Choose a later offset, or add --reprocess to apply them all again.",
                 )
@@ -165,8 +167,8 @@ class SinkOffsets:
             }
             fresh = {replace(p, pruned_below=pruned.get(p, 0)): offset for p, offset in moves.items()}
             self.check(fresh, reprocess=reprocess)
-            for place, offset in moves.items():
-                self._offsets.reset(conn, place.key, place.topic_id, offset)
+            for part, offset in moves.items():
+                self._offsets.reset(conn, part.key, part.topic_id, offset)
             if reprocess:
                 forgotten = conn.run(self._queries["forget_ids"], **self._range(moves)).rowcount
                 conn.run(self._queries["forget_sequences"])
@@ -178,7 +180,7 @@ class SinkOffsets:
 
     def _commit_to_group(self, moves: Moves) -> None:
         """Kafka refuses this while the group has a member. It is marked, so it counts only if we commit too."""
-        offsets = [(*place.key, offset, MARK) for place, offset in moves.items()]
+        offsets = [(*part.key, offset, MARK) for part, offset in moves.items()]
         for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
             if code in _GROUP_IS_ACTIVE:
                 raise self._running("a member")
@@ -193,30 +195,30 @@ class SinkOffsets:
         )
 
     def _range(self, moves: Moves) -> dict[str, object]:
-        places, _ = self.places(self.topics())
-        rewound = {place.key for place, offset in moves.items() if offset <= place.earliest}
+        parts, _ = self.read_partitions(self.topics())
+        rewound = {part.key for part, offset in moves.items() if offset <= part.earliest}
         return {
             "starts": _starts(moves),
-            "everything": bool(rewound) and all(p.key in rewound for p in places),
+            "everything": bool(rewound) and all(p.key in rewound for p in parts),
         }
 
 
 def describe_moves(moves: Moves) -> list[dict[str, object]]:
     return [
         {
-            "topic": place.topic,
-            "partition": place.partition,
-            "from": place.next,
+            "topic": part.topic,
+            "partition": part.partition,
+            "from": part.next,
             "to": offset,
-            "gap": place.gap,
-            **({"skipped": place.skipped, "skipped_from": place.skipped_from} if place.skipped else {}),
+            "gap": part.gap,
+            **({"skipped": part.skipped, "skipped_from": part.skipped_from} if part.skipped else {}),
         }
-        for place, offset in moves.items()
+        for part, offset in moves.items()
     ]
 
 
 def _starts(moves: Moves) -> Jsonb:
     starts: dict[str, dict[str, int]] = {}
-    for place, offset in moves.items():
-        starts.setdefault(place.topic, {})[str(place.partition)] = offset
+    for part, offset in moves.items():
+        starts.setdefault(part.topic, {})[str(part.partition)] = offset
     return Jsonb(starts)

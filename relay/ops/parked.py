@@ -132,7 +132,7 @@ class Parked:
         """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
         [group] = self._own_groups([entry])
         with self._conn.atomic(self._begin):
-            before = self._take_turn(group)
+            before = self._lock_and_read(group)
             if not before:
                 return False
             self._correct(entry, payload)
@@ -145,7 +145,7 @@ class Parked:
         count = 0
         for group in self._own_groups(entries):
             with self._conn.atomic(self._begin):
-                if contents := self._take_turn(group):
+                if contents := self._lock_and_read(group):
                     self._audit("discard", contents, [reason or entry.error for entry in contents])
                     self._discard(list(contents))
             count += len(contents)
@@ -172,7 +172,7 @@ class Parked:
         else:
             self._outbox_events.discard(_held_rows(group))
 
-    def _take_turn(self, group: list[Entry]) -> dict[Entry, Content]:
+    def _lock_and_read(self, group: list[Entry]) -> dict[Entry, Content]:
         """Waits until no daemon is trying the events, and reads those that are still there."""
         if group[0].side == "outbox":
             self._outbox.lock_lane(group[0].lane or 0)

@@ -22,7 +22,7 @@ from relay.config import Settings
 from relay.errors import KafkaUnavailable, RelayError
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
-from relay.kafka.groups import Reader, group_names, read_groups
+from relay.kafka.groups import GroupProgress, group_names, read_groups
 from relay.ops.topics import describe_topics
 from relay.outbox.delivery.routes import Routes
 from relay.postgres import audit
@@ -98,7 +98,7 @@ class Repartition:
         try:
             paused_at = time.monotonic()
             for outbox, lane in self._conn.run(self._queries["lanes"]).fetchall():
-                self._wait(partial(self._pass_through, outbox, lane))
+                self._wait(partial(self._wait_for_lane, outbox, lane))
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))
             starts = self._wait(lambda: self._cluster.start_offsets(partitions))
@@ -169,13 +169,13 @@ class Repartition:
                     fix=f"Have it grown to {self.target} partitions with Kafka's tools, then run this again.",
                 ) from None
 
-    def _wait_for_groups(self, behind: Callable[[Reader], int]) -> list[str]:
+    def _wait_for_groups(self, behind: Callable[[GroupProgress], int]) -> list[str]:
         """Polls only the groups that are not ready, but ends on a look at all of them."""
         unready: dict[str, str] = {}
 
         def look_at(groups: list[str]) -> list[str]:
             unready.clear()
-            readers: list[Reader] = []
+            readers: list[GroupProgress] = []
             for some in read_groups(self._cluster, groups, [self._topic]):
                 self._renew()
                 readers += [reader for _, reader in some]
@@ -217,7 +217,7 @@ class Repartition:
         if self._paused_until is None or not self._conn.value(self._queries["is_ahead"], until=old):
             raise self._lapsed()
 
-    def _pass_through(self, outbox: str, lane: int) -> None:
+    def _wait_for_lane(self, outbox: str, lane: int) -> None:
         with self._conn.atomic(self._begin):
             self._conn.run(self._queries["lock_lane"], outbox=outbox, lane=lane)
 

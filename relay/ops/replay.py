@@ -13,8 +13,9 @@ from operator import attrgetter
 from typing import TypeVar
 
 from relay.errors import RelayError
-from relay.maintenance.site import Site, Unreached, reaching
-from relay.ops.taken import taken_by
+from relay.ops.database import RelayDatabase
+from relay.ops.sink_lookup import find_in_sink
+from relay.ops.unreachable import Unreachable, noting_unreachable
 from relay.outbox.batch import NO_ORDER
 from relay.outbox.store.history import History, PublishedRow, Selection
 from relay.postgres import audit
@@ -33,15 +34,15 @@ class Plan:
     topics: dict[str, int] = field(default_factory=dict)
     sample: list[dict[str, object]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    unreached: list[Unreached] = field(default_factory=list)
+    unreached: list[Unreachable] = field(default_factory=list)
 
 
 class Replay:
     """The chosen rows are listed once, into a file, so that memory stays bounded and no snapshot stays open."""
 
-    def __init__(self, site: Site, selection: Selection) -> None:
-        if (outbox := site.outbox) is None:
-            raise RelayError(f"These settings describe no outbox in {site.name}.", fix="Use the publisher's.")
+    def __init__(self, db: RelayDatabase, selection: Selection) -> None:
+        if (outbox := db.outbox) is None:
+            raise RelayError(f"These settings describe no outbox in {db.name}.", fix="Use the publisher's.")
         if not outbox.keeps_published_rows:
             raise RelayError(
                 'With outbox.after_publish = "delete", published rows are gone.',
@@ -49,14 +50,14 @@ class Replay:
             )
         if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(f"{outbox.name} has no time to choose by.", fix="Set outbox.columns.created_at.")
-        self._site, self._outbox, self._selection = site, outbox, selection
+        self._db, self._outbox, self._selection = db, outbox, selection
         self._history = History(outbox)
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()
 
-    def plan(self, sites: Sequence[Site]) -> Plan:
+    def plan(self, databases: Sequence[RelayDatabase]) -> Plan:
         """Lists the rows, and asks each database's sinks whether they would still know them."""
         plan = Plan(self._outbox.name)
         unfound, unordered = set(self._selection.ids), 0
@@ -80,37 +81,37 @@ class Replay:
             )
         if unordered:
             plan.warnings.append(f"{unordered:,} row(s) have no order value, and are left out.")
-        for site in sites:
-            with reaching(site.name, plan.unreached):
-                plan.warnings += self._forgotten(site, plan)
+        for db in databases:
+            with noting_unreachable(db.name, plan.unreached):
+                plan.warnings += self._forgotten(db, plan)
         return plan
 
-    def _forgotten(self, site: Site, plan: Plan) -> Iterator[str]:
-        for sink in site.sinks().values():
+    def _forgotten(self, db: RelayDatabase, plan: Plan) -> Iterator[str]:
+        for sink in db.sinks().values():
             topics = plan.topics.keys() & sink.topics
             if topics and any(at.pruned_below for (topic, _), at in sink.offsets.items() if topic in topics):
                 rows = (
                     r for r in self._listed() if r.topic in topics and r.event_id and sink.wants(r.event_type)
                 )
                 unknown = sum(
-                    len(batch) - len(taken_by(site, sink.name, [row.event_id or "" for row in batch]))
+                    len(batch) - len(find_in_sink(db, sink.name, [row.event_id or "" for row in batch]))
                     for batch in _batches(rows)
                 )
                 if unknown:
                     yield (
-                        f"Sink {sink.name} in {site.name} has pruned dedup records, and has none for {unknown:,} "
+                        f"Sink {sink.name} in {db.name} has pruned dedup records, and has none for {unknown:,} "
                         "of these events. It will apply them, perhaps for the second time."
                     )
                     continue
             if topics and sink.settings.retention:
                 yield (
-                    f"Sink {sink.name} in {site.name} has a retention. If it prunes one of these ids before the "
+                    f"Sink {sink.name} in {db.name} has a retention. If it prunes one of these ids before the "
                     "repeat reaches Kafka, it applies that event again."
                 )
 
     def execute(self, plan: Plan, reason: str | None, advance: Callable[[int], None]) -> int:
         """Returns the rows made pending. One that changed since `plan` is left alone."""
-        conn, outbox, database = self._site.conn, self._outbox, self._site.settings.database
+        conn, outbox, database = self._db.conn, self._outbox, self._db.settings.database
         # A lane is free again within one batch, unless its holder is frozen.
         begin = opening(database.timeout, lock=database.timeout * 0.8, index_plans=True)
         detail = {"selection": asdict(self._selection), "events": plan.events, "topics": plan.topics}

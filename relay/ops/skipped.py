@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from relay.inbox.consumer.jumps import Jumps, back_arguments
-from relay.maintenance.site import Site
+from relay.ops.database import RelayDatabase
 
 
 @dataclass
@@ -17,12 +17,12 @@ class Skipped:
     records: int
 
 
-def read_skipped(site: Site, sink: str, topics: Collection[str]) -> list[Skipped]:
-    jumps = Jumps(site.settings, sink).read(site.conn)
+def read_skipped(db: RelayDatabase, sink: str, topics: Collection[str]) -> list[Skipped]:
+    jumps = Jumps(db.settings, sink).read(db.conn)
     return [Skipped(*p, jump.first, jump.records) for p, jump in jumps.items() if p[0] in topics]
 
 
-def explain_skipped(site: Site, sink: str, skipped: list[Skipped]) -> Iterator[tuple[str, str]]:
+def explain_skipped(db: RelayDatabase, sink: str, skipped: list[Skipped]) -> Iterator[tuple[str, str]]:
     """For each partition, why it needs attention and the command that goes back."""
     for part in skipped:
         why = (
@@ -30,4 +30,4 @@ def explain_skipped(site: Site, sink: str, skipped: list[Skipped]) -> Iterator[t
             f"{part.topic}, which were never applied. Stop the sink and go back, or accept that with --shift-by 0 "
             "in place of --to-offset"
         )
-        yield why, site.command(*back_arguments(sink, (part.topic, part.partition), part.first_offset))
+        yield why, db.command(*back_arguments(sink, (part.topic, part.partition), part.first_offset))

@@ -10,8 +10,10 @@ from relay.inbox.consumer.offsets import find_gap
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.groups import members_of
 from relay.kafka.scanner import scan
-from relay.maintenance.site import KnownSink, Site, Unreached, configured_sinks, reaching
+from relay.maintenance.database import KnownSink, configured_sinks
+from relay.ops.database import RelayDatabase
 from relay.ops.skipped import Skipped, read_skipped
+from relay.ops.unreachable import Unreachable, noting_unreachable
 from relay.outbox.store.deletes import Deletes
 from relay.outbox.store.row_security import Restriction, find_restriction
 from relay.postgres.connection import opening
@@ -31,7 +33,7 @@ class OutboxStatus:
 
 
 @dataclass
-class Stop:
+class StoppedAggregates:
     """Aggregates whose events stay in an outbox, for one reason."""
 
     outbox: str
@@ -99,32 +101,32 @@ class Status:
     database: str
     outbox: OutboxStatus | None = None
     other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
-    stops: list[Stop] = field(default_factory=list)
+    stops: list[StoppedAggregates] = field(default_factory=list)
     pins: list[PinStatus] = field(default_factory=list)
     sinks: list[SinkStatus] = field(default_factory=list)
     sagas: list[SagaStatus] = field(default_factory=list)
-    unreached: list[Unreached] = field(default_factory=list)
+    unreached: list[Unreachable] = field(default_factory=list)
 
 
-def read_status(site: Site, cluster: Cluster, max_age: float) -> Status:
-    status, sinks, pins = Status(site.name), configured_sinks(site.settings), []
-    with reaching("database", status.unreached), site.bounded():
-        sinks = site.sinks()
-        pins = site.pins() if site.settings.outbox.partitions == "pinned" else []
+def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
+    status, sinks, pins = Status(db.name), configured_sinks(db.settings), []
+    with noting_unreachable("database", status.unreached), db.bounded():
+        sinks = db.sinks()
+        pins = db.pins() if db.settings.outbox.partitions == "pinned" else []
     has_offsets = not status.unreached
     status.pins = [PinStatus(topic, count, paused) for topic, _, count, paused in pins]
-    status.sinks = [_as_stored(site, sink) for sink in sinks.values()]
+    status.sinks = [_as_stored(db, sink) for sink in sinks.values()]
     if has_offsets:
-        with reaching("database", status.unreached):
-            _read_holds(site, status, max_age)
-            status.other_outboxes = site.outbox_names()
+        with noting_unreachable("database", status.unreached):
+            _read_holds(db, status, max_age)
+            status.other_outboxes = db.outbox_names()
     if not status.unreached:
-        with reaching("outbox", status.unreached):
-            if outbox := _read_outbox(site):
+        with noting_unreachable("outbox", status.unreached):
+            if outbox := _read_outbox(db):
                 status.outbox = outbox
                 status.other_outboxes.remove(outbox.name)
     try:
-        with reaching("kafka", status.unreached):
+        with noting_unreachable("kafka", status.unreached):
             cluster.ping()
             topics = cluster.describe(
                 [*(pin[0] for pin in pins), *(t for s in sinks.values() for t in s.topics)]
@@ -134,45 +136,45 @@ def read_status(site: Site, cluster: Cluster, max_age: float) -> Status:
                 pin.mismatch = topics[topic].id == topic_id and topics[topic].partitions > count
             for shown in status.sinks:
                 own = {topic: topics[topic] for topic in shown.topics}
-                with reaching("kafka", status.unreached):
-                    _read_lag(site, cluster, sinks[shown.name], own, shown, has_offsets=has_offsets)
+                with noting_unreachable("kafka", status.unreached):
+                    _read_lag(db, cluster, sinks[shown.name], own, shown, has_offsets=has_offsets)
     except ConfigError as error:
-        if site.settings.kafka.brokers:
+        if db.settings.kafka.brokers:
             raise
-        status.unreached.append(Unreached("kafka", str(error)))
+        status.unreached.append(Unreachable("kafka", str(error)))
     return status
 
 
-def _as_stored(site: Site, sink: KnownSink) -> SinkStatus:
+def _as_stored(db: RelayDatabase, sink: KnownSink) -> SinkStatus:
     partitions = [
         PartitionStatus(*p, at.offset, at.gap) for p, at in sink.offsets.items() if p[0] in sink.topics
     ]
     return SinkStatus(
-        sink.name, sink.group, sink.topics, sink.name in site.settings.sinks, partitions=partitions
+        sink.name, sink.group, sink.topics, sink.name in db.settings.sinks, partitions=partitions
     )
 
 
-def _read_holds(site: Site, status: Status, max_age: float) -> None:
-    queries = Queries("ops/status", schema=site.schema)
-    with site.conn.atomic(opening(site.settings.database.timeout, index_plans=True)):
-        conn = site.conn
-        status.stops = [Stop(*row) for row in conn.run(queries["stops"])]
+def _read_holds(db: RelayDatabase, status: Status, max_age: float) -> None:
+    queries = Queries("ops/status", schema=db.schema)
+    with db.conn.atomic(opening(db.settings.database.timeout, index_plans=True)):
+        conn = db.conn
+        status.stops = [StoppedAggregates(*row) for row in conn.run(queries["stops"])]
         status.sagas = [SagaStatus(*row) for row in conn.run(queries["sagas"], late=max_age)]
         for sink in status.sinks:
-            holds = count_holds(conn, sink_queries(site.settings, sink.name))
+            holds = count_holds(conn, sink_queries(db.settings, sink.name))
             sink.parked, sink.held, sink.waiting = holds.parked, holds.held, holds.waiting
             if holds.parked:
                 sink.error = conn.value(queries["oldest_error"], sink=sink.name, parked=True)
             if holds.waiting:
                 sink.waiting_error = conn.value(queries["oldest_error"], sink=sink.name, parked=False)
-            sink.skipped = read_skipped(site, sink.name, sink.topics)
+            sink.skipped = read_skipped(db, sink.name, sink.topics)
 
 
-def _read_outbox(site: Site) -> OutboxStatus | None:
-    if (outbox := site.outbox) is None:
+def _read_outbox(db: RelayDatabase) -> OutboxStatus | None:
+    if (outbox := db.outbox) is None:
         return None
     lost = Deletes(outbox).count()
-    restriction = find_restriction(site.conn, site.settings, outbox.mapping.table)
+    restriction = find_restriction(db.conn, db.settings, outbox.mapping.table)
     backlog, ready_age = outbox.backlog(), outbox.oldest_ready_age()
     timed = "created_at" in outbox.mapping.columns
     ages: tuple[float | None, float | None] = (backlog.oldest_age, ready_age) if timed else (None, None)
@@ -180,7 +182,7 @@ def _read_outbox(site: Site) -> OutboxStatus | None:
 
 
 def _read_lag(
-    site: Site,
+    db: RelayDatabase,
     cluster: Cluster,
     sink: KnownSink,
     topics: dict[str, TopicInfo],
@@ -213,5 +215,5 @@ def _read_lag(
         unread[partition] = range(end if begins_at_end else max(offset or 0, start), end)
         shown.partitions.append(PartitionStatus(*partition, offset, gap, end, len(unread[partition])))
     shown.lag = sum(map(len, unread.values()))
-    times = [record.timestamp / 1000 for record in scan(site.settings, unread, firsts=True)]
+    times = [record.timestamp / 1000 for record in scan(db.settings, unread, firsts=True)]
     shown.oldest_age = max([0, *(time.time() - at for at in times if at > 0)])

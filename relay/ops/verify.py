@@ -17,9 +17,11 @@ from relay.config.values import is_legal_topic
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster, TopicInfo, compacted, offsets_at, partitions_of
 from relay.kafka.scanner import Stretches, scan
-from relay.maintenance.site import KnownSink, Site, Unreached, reaching
+from relay.maintenance.database import KnownSink
+from relay.ops.database import RelayDatabase
 from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
-from relay.ops.taken import taken_by
+from relay.ops.sink_lookup import find_in_sink
+from relay.ops.unreachable import Unreachable, noting_unreachable
 from relay.outbox.store import Store
 from relay.outbox.store.history import History, Selection
 from relay.postgres.queries import Queries, fragment
@@ -73,7 +75,7 @@ class SinkCounts:
 
 
 @dataclass
-class Report:
+class Reconciliation:
     published: int = 0
     pending: int = 0
     in_topics: int = 0
@@ -82,7 +84,7 @@ class Report:
     sinks: list[SinkCounts] = field(default_factory=list)
     faults: list[Faults] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    unreached: list[Unreached] = field(default_factory=list)
+    unreached: list[Unreachable] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -92,20 +94,20 @@ class Report:
 class Verifier:
     def __init__(
         self,
-        sites: Sequence[Site],
+        databases: Sequence[RelayDatabase],
         kafka: Settings,
         scope: Scope,
         *,
         limit: int = 20,
         report: Callable[[str, int, int | None], None] = lambda _stage, _done, _total: None,
     ) -> None:
-        self._sites, self._kafka, self._cluster = sites, kafka, Cluster(kafka)
+        self._databases, self._kafka, self._cluster = databases, kafka, Cluster(kafka)
         self._scope, self._limit, self._progress = scope, limit, report
-        self._report = Report()
+        self._report = Reconciliation()
         self._has_outbox = False
-        self._sinks: list[tuple[Site, KnownSink]] = []
+        self._sinks: list[tuple[RelayDatabase, KnownSink]] = []
 
-    def run(self) -> Report:
+    def run(self) -> Reconciliation:
         try:
             with closing(sqlite3.connect("")) as self._ledger:
                 self._ledger.executescript(_LEDGER["create"].decode())
@@ -119,16 +121,16 @@ class Verifier:
 
     def _run(self) -> None:
         report, scope, topics = self._report, self._scope, set()
-        for source, site in enumerate(self._sites):
-            with reaching(site.name, report.unreached):
-                self._sinks += [(site, sink) for sink in site.sinks().values()]
-                topics |= {topic for topic, *_ in site.pins()}
-                if site.outbox:
-                    self._read_outbox(source, site, site.outbox)
+        for source, db in enumerate(self._databases):
+            with noting_unreachable(db.name, report.unreached):
+                self._sinks += [(db, sink) for sink in db.sinks().values()]
+                topics |= {topic for topic, *_ in db.pins()}
+                if db.outbox:
+                    self._read_outbox(source, db, db.outbox)
         topics |= {topic for _, sink in self._sinks for topic in sink.topics}
         topics |= {topic for (topic,) in self._ask("written_topics")}
         infos = None
-        with reaching("kafka", report.unreached):
+        with noting_unreachable("kafka", report.unreached):
             infos = self._read_topics(scope.topics or topics)
         since, until = (scope.since and scope.since.timestamp(), scope.until and scope.until.timestamp())
         self._progress("Comparing", 0, None)
@@ -139,15 +141,15 @@ class Verifier:
             return
         [(report.unverifiable,)] = self._ask("unverifiable")
         self._collect("topic", "missing_in_topic", "repeated_in_topic", "disorder_in_topic")
-        for number, (site, sink) in enumerate(self._sinks):
-            with reaching(site.name, report.unreached):
-                self._check_sink(number, site, sink, infos)
+        for number, (db, sink) in enumerate(self._sinks):
+            with noting_unreachable(db.name, report.unreached):
+                self._check_sink(number, db, sink, infos)
         if not self._has_outbox:
             report.notes.append("No outbox was checked. Name its publisher's settings with --with.")
         if not self._sinks:
             report.notes.append("No sink was checked. Name each sink's database with --with.")
 
-    def _read_outbox(self, source: int, site: Site, outbox: Store) -> None:
+    def _read_outbox(self, source: int, db: RelayDatabase, outbox: Store) -> None:
         scope, self._has_outbox = self._scope, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
@@ -183,17 +185,17 @@ class Verifier:
         horizons = self._horizons(
             {p: range(low, ends[p]) for p, low in cluster.start_offsets(partitions).items()}
         )
-        thinned = compacted(cluster, [name for name, info in infos.items() if not info.error])
+        compacted_topics = compacted(cluster, [name for name, info in infos.items() if not info.error])
         # An open transaction of another producer hides the records after it.
         hidden = {topic for topic, number in partitions if ends[topic, number] < highs[topic, number]}
         for name, info in infos.items():
             if info.error and not info.missing:
-                self._report.unreached.append(Unreached(f"topic {name}", info.error))
+                self._report.unreached.append(Unreachable(f"topic {name}", info.error))
             whole = name not in hidden and (info.missing or not info.error)
-            self._add("topic", [(name, horizons.get(name), name in thinned, whole)])
+            self._add("topic", [(name, horizons.get(name), name in compacted_topics, whole)])
         self._add("topic", [(name, None, False, True) for name in names - infos.keys()])
         self._report.notes += [
-            f"{name} is compacted, so its losses and order cannot be judged." for name in thinned
+            f"{name} is compacted, so its losses and order cannot be judged." for name in compacted_topics
         ]
         return infos
 
@@ -207,16 +209,16 @@ class Verifier:
 
     def _read_records(self, stretches: Stretches) -> None:
         total = sum(map(len, stretches.values()))
-        choosy = [
+        custom_sinks = [
             (n, s) for n, (_, s) in enumerate(self._sinks) if s.settings.event_id or s.settings.event_types
         ]
-        wrapped = any(site.settings.outbox.key_format != "plain" for site in self._sites)
+        wrapped = any(db.settings.outbox.key_format != "plain" for db in self._databases)
 
         def rows() -> Iterable[tuple[object, ...]]:
             for done, r in enumerate(scan_events(self._kafka, stretches)):
                 if done % _BATCH == 0:
                     self._progress("Reading Kafka", done, total)
-                for number, sink in choosy:
+                for number, sink in custom_sinks:
                     read = as_read_by(sink.settings, r)
                     self._add(
                         "reading", [(number, r.topic, r.partition, r.offset, read.id, sink.wants(read.type))]
@@ -229,18 +231,20 @@ class Verifier:
         self._add("record", rows())
         self._ledger.executescript(_LEDGER["index"].decode())
 
-    def _check_sink(self, number: int, site: Site, sink: KnownSink, infos: dict[str, TopicInfo]) -> None:
+    def _check_sink(
+        self, number: int, db: RelayDatabase, sink: KnownSink, infos: dict[str, TopicInfo]
+    ) -> None:
         self._ledger.executescript(_LEDGER["begin_sink"].decode())
-        before, done = site.sinks()[sink.name].offsets, 0
+        before, done = db.sinks()[sink.name].offsets, 0
         for topic in sink.topics:
             expected = self._ask("expected", {"sink": number, "topic": topic})
             while rows := expected.fetchmany(_BATCH):
-                taken = taken_by(site, sink.name, [row[3] for row in rows])
+                entries = find_in_sink(db, sink.name, [row[3] for row in rows])
                 found = {
                     id: (t.state, t.aggregate_id, t.topic, t.partition, t.offset, t.arrival)
-                    for id, t in taken.items()
+                    for id, t in entries.items()
                 }
-                self._add("taken", ((*row, *found.get(row[3], (None,) * 6)) for row in rows))
+                self._add("sink_entry", ((*row, *found.get(row[3], (None,) * 6)) for row in rows))
                 done += len(rows)
                 self._progress(f"Checking sink {sink.name}", done, self._report.in_topics)
         # Offsets as they were before the look-ups, and what was pruned as it is after them.
@@ -248,19 +252,19 @@ class Verifier:
             "offset",
             (
                 (sink.settings.start == "earliest", *p, min(before[p].offset, now.offset), now.pruned_below)
-                for p, now in site.sinks()[sink.name].offsets.items()
+                for p, now in db.sinks()[sink.name].offsets.items()
                 if p in before and p[0] in infos and before[p].topic_id == infos[p[0]].id
             ),
         )
         verdicts = dict(self._ask("verdicts").fetchall())
-        self._report.sinks.append(SinkCounts(site.name, sink.name, verdicts))
-        if "missing" in verdicts and sink.name not in site.settings.sinks:
+        self._report.sinks.append(SinkCounts(db.name, sink.name, verdicts))
+        if "missing" in verdicts and sink.name not in db.settings.sinks:
             self._report.notes.append(
                 f"Sink {sink.name} is not in these settings. If it sets event_types, event_id or start, "
                 "its events may only look missing: verify again with its settings file."
             )
         ordered = ["disorder_in_sink"] if sink.settings.hold else []
-        self._collect(f"sink {sink.name} in {site.name}", "missing_in_sink", "repeated_in_sink", *ordered)
+        self._collect(f"sink {sink.name} in {db.name}", "missing_in_sink", "repeated_in_sink", *ordered)
 
     def _collect(self, where: str, *queries: str) -> None:
         for query in queries:

@@ -131,8 +131,8 @@ def opening(timeout: float, *, idle: float = 0, lock: float = 0, index_plans: bo
     return begin + b";" + SESSION["index_plans"] if index_plans else begin
 
 
-def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
-    """Reads the secrets afresh. A `patient` connection waits for a statement however long it takes."""
+def connect(settings: DatabaseSettings, *, no_timeout: bool = False) -> Connection:
+    """Reads the secrets afresh. A `no_timeout` connection waits for a statement however long it takes."""
     parameters: dict[str, Any] = {**_DEFAULTS, **connection_parameters(settings), "client_encoding": "UTF8"}
     # Prepared statements break behind older poolers: see `is_direct`.
     try:
@@ -144,7 +144,7 @@ def connect(settings: DatabaseSettings, *, patient: bool = False) -> Connection:
             ) from None
         raise
     conn.adapters.register_dumper(Packed, PackedDumper)
-    conn.deadline = None if patient else settings.timeout
+    conn.deadline = None if no_timeout else settings.timeout
     return conn
 
 

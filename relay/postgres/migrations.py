@@ -19,7 +19,7 @@ _LOCK_ATTEMPTS = 60
 
 
 @dataclass(frozen=True)
-class Step:
+class MigrationStep:
     """A note on what is done, and the statements that do it. Each step can be interrupted and planned anew."""
 
     note: str
@@ -78,7 +78,7 @@ def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
         )
 
 
-def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[Step]:
+def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[MigrationStep]:
     """Without a connection, plans for an empty database."""
     schema = schema_of(settings)
     [(has_schema, has_ledger)] = (
@@ -90,7 +90,7 @@ def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iter
         # Even IF NOT EXISTS needs the right to create schemas, which the owner of a ready one may lack.
         names = ["ledger"] if has_schema else ["create_schema", "ledger"]
         statements = tuple(fragment("postgres/schema", name, schema=schema) for name in names)
-        yield Step(f"created the ledger in schema {settings.schema_name}", statements)
+        yield MigrationStep(f"created the ledger in schema {settings.schema_name}", statements)
     applied = applied_versions(conn, settings) if conn else set()
     for version, name in _migrations().items():
         if version not in applied:
@@ -102,7 +102,7 @@ def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iter
                 version=sql.Literal(version),
                 name=sql.Literal(name),
             )
-            yield Step(f"applied migration {name}", (body, record))
+            yield MigrationStep(f"applied migration {name}", (body, record))
 
 
 def index_name(purpose: str, table: str, definition: sql.Composable) -> str:
@@ -112,10 +112,10 @@ def index_name(purpose: str, table: str, definition: sql.Composable) -> str:
 
 def index_steps(
     conn: Connection | None, table: Table, purpose: str, definition: sql.Composable
-) -> Iterator[Step]:
+) -> Iterator[MigrationStep]:
     """Builds the index without blocking writers, and again if an earlier build was interrupted."""
 
-    def build(schema: str, relation: str, *, concurrently: bool) -> Iterator[Step]:
+    def build(schema: str, relation: str, *, concurrently: bool) -> Iterator[MigrationStep]:
         name = index_name(purpose, relation, definition)
         valid = index_is_valid(conn, schema, name) if conn else None
         if valid:
@@ -131,7 +131,7 @@ def index_steps(
             definition=definition,
         )
         statements = (create,) if valid is None else (drop, create)
-        yield Step(f"built index {name} on {relation}", statements, transactional=not concurrently)
+        yield MigrationStep(f"built index {name} on {relation}", statements, transactional=not concurrently)
 
     if conn and table.partitioned:
         if index_is_valid(conn, table.schema, index_name(purpose, table.name, definition)):
@@ -143,10 +143,10 @@ def index_steps(
 
 
 @contextmanager
-def migration_turn(settings: DatabaseSettings) -> Iterator[None]:
+def migration_lock(settings: DatabaseSettings) -> Iterator[None]:
     """One `migrate` at a time. The lock has its own connection, since index builds need no transaction."""
     queries = Queries("postgres/schema")
-    with connect(settings) as conn, conn.atomic(queries["begin_turn"]):
-        while not conn.value(queries["take_turn"]):
+    with connect(settings) as conn, conn.atomic(queries["begin_lock"]):
+        while not conn.value(queries["try_lock"]):
             time.sleep(0.2)
         yield

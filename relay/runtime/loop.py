@@ -62,7 +62,7 @@ class Outage:
         self._has_worked = False
         self._failures = 0
         self._since = 0.0
-        self._patient_until: float | None = None
+        self._tolerated_until: float | None = None
         self._logged: dict[str, float] = {}
         metrics.OUTAGE.labels(loop).set(0)
 
@@ -70,7 +70,7 @@ class Outage:
         """Returns the seconds to back off, or raises an error that waiting cannot mend. `fields` are logged."""
         now = time.monotonic()
         if not isinstance(error, RelayError):
-            self._patient_until = None
+            self._tolerated_until = None
         elif not (isinstance(error, ConfigError) and self._may_pass(now)):
             raise error
         if not self._failures:
@@ -87,9 +87,9 @@ class Outage:
 
     def _may_pass(self, now: float) -> bool:
         """A loop that has waited for a server since its start may catch a secret's files half replaced."""
-        if self._failures and self._patient_until is None:
-            self._patient_until = now + _ROTATION_TIME
-        return self._has_worked or now < (self._patient_until or 0)
+        if self._failures and self._tolerated_until is None:
+            self._tolerated_until = now + _ROTATION_TIME
+        return self._has_worked or now < (self._tolerated_until or 0)
 
     def over(self) -> None:
         self._has_worked = True

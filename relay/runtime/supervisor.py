@@ -116,7 +116,7 @@ class Supervisor:
             signal.signal(number, lambda received, _frame: self._signals.append(received))
         metrics.start_process()
         http.serve(self._settings, health=self._stalled_loops, readiness=self._silent_servers)
-        _calm_the_collector()
+        _tune_garbage_collector()
         # A thread that has its answer from a server waits this long for one that is computing.
         sys.setswitchinterval(0.001)
         watch = _Drain("drain", self._services)
@@ -202,7 +202,7 @@ class Supervisor:
         return [f"{probe.dependency} does not answer" for probe in self._probes if not probe.up]
 
 
-def _calm_the_collector() -> None:
+def _tune_garbage_collector() -> None:
     """A batch is thousands of short-lived tuples without cycles. Collecting among them is wasted work."""
     gc.freeze()
     gc.set_threshold(200_000, 10, 10)

@@ -121,8 +121,8 @@ class Workspace:
         self._processes: list[Process] = []
         self._identity: dict[str, object] = {}
         # The owner and every guard hold this pipe open, so the folder goes only after the last of them.
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", 'trap "" TERM INT HUP; read _; command -p rm -rf "$1"', "janitor", self.path],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", 'trap "" TERM INT HUP; read _; command -p rm -rf "$1"', "cleaner", self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -153,7 +153,7 @@ class Workspace:
         last_signal: int = signal.SIGKILL,
     ) -> Process:
         """Output is appended to NAME.log. The command gets `last_signal` when its owner is gone."""
-        assert self._janitor.stdin
+        assert self._cleaner.stdin
         log = self.path / f"{name}.log"
         options = json.dumps({"cwd": str(cwd or self.path), **self._identity})
         reader, writer = os.pipe()
@@ -165,7 +165,7 @@ class Workspace:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                pass_fds=(writer, self._janitor.stdin.fileno()),
+                pass_fds=(writer, self._cleaner.stdin.fileno()),
                 start_new_session=True,
             )
         os.close(writer)
@@ -174,13 +174,13 @@ class Workspace:
         return process
 
     def close(self) -> None:
-        assert self._janitor.stdin
+        assert self._cleaner.stdin
         for process in reversed(self._processes):
             process.end()
         shutil.rmtree(self.path, ignore_errors=True)
         # A line rather than the end of the pipe, which a forked child of the owner may still hold.
-        if self._janitor.returncode is None:
-            self._janitor.communicate(b"\n")
+        if self._cleaner.returncode is None:
+            self._cleaner.communicate(b"\n")
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ CREATE TABLE written (source, topic, id, aggregate, sequence, created, published
 CREATE TABLE records (topic, id, part, pos, key, sequence, created, sent);
 CREATE TABLE readings (sink, topic, part, pos, id, wanted, PRIMARY KEY (sink, topic, part, pos)) WITHOUT ROWID;
 CREATE TABLE topics (topic PRIMARY KEY, horizon, compacted, whole);
-CREATE TABLE taken (topic, part, pos, id, key, state, aggregate, at_topic, at_part, at_pos, arrival);
+CREATE TABLE sink_entries (topic, part, pos, id, key, state, aggregate, at_topic, at_part, at_pos, arrival);
 CREATE TABLE offsets (topic, part, next, pruned_below, began, PRIMARY KEY (topic, part));
 
 -- name: add_written
@@ -25,14 +25,14 @@ INSERT OR IGNORE INTO readings VALUES (?, ?, ?, ?, ?, ?);
 -- name: add_topic
 INSERT INTO topics VALUES (?, ?, ?, ?);
 
--- name: add_taken
-INSERT INTO taken VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
+-- name: add_sink_entry
+INSERT INTO sink_entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: add_offset
--- A sink that did not start at the earliest offset is taken to have begun with the first record that it has.
+-- A sink that did not start at the earliest offset is assumed to have begun with the first record that it has.
 INSERT INTO offsets
 SELECT *, CASE WHEN ? THEN 0 ELSE coalesce(
-    (SELECT min(at_pos) FROM taken WHERE (at_topic, at_part) = (new.topic, new.part)), next) END
+    (SELECT min(at_pos) FROM sink_entries WHERE (at_topic, at_part) = (new.topic, new.part)), next) END
 FROM (SELECT ? AS topic, ? AS part, ? AS next, ? AS pruned_below) new;
 
 -- name: index
@@ -88,7 +88,7 @@ SELECT topic, id, key, place, part, pos, highest FROM (
 ) WHERE place < highest ORDER BY topic, part, pos;
 
 -- name: begin_sink
-DELETE FROM taken;
+DELETE FROM sink_entries;
 DELETE FROM offsets;
 
 -- name: expected
@@ -100,7 +100,7 @@ WHERE f.topic = :topic AND coalesce(r.wanted, true);
 FROM (SELECT t.*, pruned_below, began, coalesce(state, CASE
           WHEN pos >= coalesce(next, 0) THEN 'unread' WHEN pos < pruned_below THEN 'pruned'
           WHEN pos < began THEN 'before_start' ELSE 'missing' END) AS verdict
-      FROM taken t LEFT JOIN offsets USING (topic, part));
+      FROM sink_entries t LEFT JOIN offsets USING (topic, part));
 
 -- name: verdicts
 SELECT verdict, count(*) {judged} GROUP BY verdict ORDER BY verdict;
@@ -116,8 +116,8 @@ ORDER BY topic, part, pos;
 
 -- name: disorder_in_sink
 SELECT topic, id, aggregate, part, pos, highest FROM (
-    SELECT *, max(pos) OVER (PARTITION BY topic, part, aggregate ORDER BY arrival) AS highest FROM taken
+    SELECT *, max(pos) OVER (PARTITION BY topic, part, aggregate ORDER BY arrival) AS highest FROM sink_entries
     WHERE aggregate IS NOT NULL AND arrival IS NOT NULL AND (at_topic, at_part) = (topic, part)
       AND (at_pos = pos OR pos >= (SELECT max(pruned_below, began) FROM offsets o
-                                   WHERE (o.topic, o.part) = (taken.topic, taken.part)))
+                                   WHERE (o.topic, o.part) = (sink_entries.topic, sink_entries.part)))
 ) WHERE pos < highest ORDER BY topic, part, pos;

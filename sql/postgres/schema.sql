@@ -18,11 +18,11 @@ SELECT version FROM {schema}.migrations;
 -- name: record
 INSERT INTO {schema}.migrations (version, name) VALUES ({version}, {name});
 
--- name: take_turn
+-- name: try_lock
 -- Polled, never waited for: a waiting statement holds a snapshot, which a concurrent index build waits for.
 SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0));
 
--- name: begin_turn
+-- name: begin_lock
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = 0;
 

@@ -2,9 +2,9 @@ import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
 from relay.kafka.cluster import Cluster
-from relay.maintenance.pruning import PAGES, Behind, OutboxPruner, SinkPruner
+from relay.maintenance.pruning import PAGES, OutboxPruner, SinkBehind, SinkPruner
 from relay.maintenance.retention import Schedule
-from tests.support.sites import answer, record, set_offset, take, write
+from tests.support.states import answer, record, set_offset, take, write
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
@@ -12,7 +12,7 @@ DAY = 86400
 HISTORY = """INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload, created_at, published_at)
              SELECT 'order', 'h', 'Made', jsonb_build_object('pad', repeat('x', 1500)), at, at
              FROM generate_series(1, %s), (SELECT now() - %s::interval AS at) t"""
-KEYS = """INSERT INTO relay.idempotency_keys (scope, key, request_hash, status, expires_at)
+KEYS_AT_ONCE = """INSERT INTO relay.idempotency_keys (scope, key, request_hash, status, expires_at)
           SELECT 's', %s || n, '', 'finished', now() + %s::interval FROM generate_series(1, %s) n"""
 
 
@@ -34,9 +34,9 @@ def test_prune_deletes_only_what_is_finished_and_old(relay, database, topics, to
         take(database, name, topic, "a0", 0, age="9d", processed=False)
         take(database, name, topic, "a1", 1, age="9d")
         take(database, name, topic, "a2", 2, age="1d")
-    database.execute(KEYS, ["old", "-1s", 1500])
-    database.execute(KEYS, ["live", "1h", 1])
-    database.execute(KEYS, ["forever", None, 1])
+    database.execute(KEYS_AT_ONCE, ["old", "-1s", 1500])
+    database.execute(KEYS_AT_ONCE, ["live", "1h", 1])
+    database.execute(KEYS_AT_ONCE, ["forever", None, 1])
     options = {
         "database": database,
         "settings": {"outbox": {"retention": "7d"}, "sinks": {sink: {"retention": "7d"}}},
@@ -61,7 +61,7 @@ def test_prune_deletes_only_what_is_finished_and_old(relay, database, topics, to
 
 def test_a_daemon_prunes_as_events_age(relay, database, topics, topic):
     sink = unique_name()
-    database.execute(KEYS, ["old", "-1s", 1])
+    database.execute(KEYS_AT_ONCE, ["old", "-1s", 1])
     settings = {
         "outbox": {"retention": "1s"},
         "sinks": {sink: {"topics": [topic], "retention": "1s"}},
@@ -88,12 +88,12 @@ def test_a_drain_does_not_wait_for_pruning(relay, database, topics, topic):
     assert database.value("SELECT count(*) FROM outbox") == 2
 
 
-def test_pages_are_read_again_only_when_a_row_falls_due(database, open_site):
+def test_pages_are_read_again_only_when_a_row_falls_due(database, open_db):
     per_range = 5 * PAGES
     for ranges, age in ((2, "8d"), (1, "6d"), (5, "1h")):
         database.execute(HISTORY, [ranges * per_range, age])
-    site = open_site(database)
-    schedule = Schedule(OutboxPruner(site, site.outbox, 7 * DAY))
+    db = open_db(database)
+    schedule = Schedule(OutboxPruner(db, db.outbox, 7 * DAY))
 
     first_pass = run_due(schedule, 0)
     assert sum(first_pass) == 2 * per_range
@@ -108,19 +108,19 @@ def test_pages_are_read_again_only_when_a_row_falls_due(database, open_site):
     assert len(run_due(schedule, 2.1 * DAY)) >= 5
 
 
-def test_a_sweep_reads_only_its_pages_whatever_the_indexes(database, open_site):
+def test_a_sweep_reads_only_its_pages_whatever_the_indexes(database, open_db):
     database.execute(HISTORY, [20 * PAGES, "8d"])
     database.execute("CREATE INDEX ON outbox (published_at); ANALYZE outbox")
-    site = open_site(database)
-    pruner = OutboxPruner(site, site.outbox, 7 * DAY)
+    db = open_db(database)
+    pruner = OutboxPruner(db, db.outbox, 7 * DAY)
     where = {"first": "(0,0)", "end": f"({PAGES},0)", "cutoff": "2100-01-01"}
     for query in ("survey", "delete"):
-        with site.conn.atomic(pruner._begin):
-            plan = "\n".join(line for (line,) in site.conn.run(b"EXPLAIN " + pruner._queries[query], **where))
+        with db.conn.atomic(pruner._begin):
+            plan = "\n".join(line for (line,) in db.conn.run(b"EXPLAIN " + pruner._queries[query], **where))
         assert "Tid Range Scan" in plan
 
 
-def test_a_partitioned_outbox_is_pruned(relay, empty_database, open_site):
+def test_a_partitioned_outbox_is_pruned(relay, empty_database, open_db):
     empty_database.execute(
         """CREATE TABLE outbox (id bigserial, aggregate_type text, aggregate_id text, event_type text, event_id text,
                                 payload jsonb, created_at timestamptz, published_at timestamptz)
@@ -131,36 +131,36 @@ def test_a_partitioned_outbox_is_pruned(relay, empty_database, open_site):
     relay.run("migrate", database=empty_database)
     empty_database.execute(HISTORY, [500, "8d"])
     empty_database.execute(HISTORY, [7, "1d"])
-    site = open_site(empty_database)
-    assert sum(run_due(Schedule(OutboxPruner(site, site.outbox, 7 * DAY)), 0)) == 500
+    db = open_db(empty_database)
+    assert sum(run_due(Schedule(OutboxPruner(db, db.outbox, 7 * DAY)), 0)) == 500
     assert empty_database.value("SELECT count(*) FROM outbox") == 7
 
 
-def test_dedup_records_stay_while_a_redelivery_is_to_come(database, topics, topic, open_site):
+def test_dedup_records_stay_while_a_redelivery_is_to_come(database, topics, topic, open_db):
     sink = unique_name()
     topics.produce(topic, [record("a0"), record("a1")])
     set_offset(database, topics, sink, topic, 2)
     take(database, sink, topic, "a0", 0, age="9d")
-    site = open_site(database)
+    db = open_db(database)
 
     def sweep():
-        return SinkPruner(site, sink, DAY, Cluster(site.settings)).sweep(0, PAGES).rows
+        return SinkPruner(db, sink, DAY, Cluster(db.settings)).sweep(0, PAGES).rows
 
     def set_group(offset):
         wanted = [ConsumerGroupTopicPartitions(sink, [TopicPartition(topic, 0, offset)])]
         topics.admin.alter_consumer_group_offsets(wanted)[sink].result(60)
 
     set_group(0)
-    with pytest.raises(Behind, match="set back"):
+    with pytest.raises(SinkBehind, match="set back"):
         sweep()
     set_group(2)
 
     # A rewind that commits between the first look and the delete.
-    pruner = SinkPruner(site, sink, DAY, Cluster(site.settings))
+    pruner = SinkPruner(db, sink, DAY, Cluster(db.settings))
     looked = pruner._now()
     pruner._now = lambda: looked
     set_offset(database, topics, sink, topic, 0)
-    with pytest.raises(Behind, match="has not read 2"):
+    with pytest.raises(SinkBehind, match="has not read 2"):
         pruner.sweep(0, PAGES)
 
     set_offset(database, topics, sink, topic, 2)

@@ -63,10 +63,10 @@ def attention(relay, database, toml, *more, expect):
 
 
 @pytest.fixture
-def deletes(open_site):
+def deletes(open_db):
     def opened(database, **outbox):
-        site = open_site(database, outbox={"table": "outbox", **outbox})
-        return Deletes(site.outbox)
+        db = open_db(database, outbox={"table": "outbox", **outbox})
+        return Deletes(db.outbox)
 
     return opened
 
@@ -144,22 +144,22 @@ def test_publishing_discarding_and_a_reset_are_no_loss(relay, empty_database, to
     assert watch.record() > 100
 
 
-def test_retention_is_no_loss_even_where_rollbacks_cannot_be_told(database, open_site, deletes):
+def test_retention_is_no_loss_even_where_rollbacks_cannot_be_told(database, open_db, deletes):
     write(database, INSERT.format(100) + "UPDATE outbox SET published_at = now() - interval '2 days'")
     roll_back(database, 100)
     write(database, "VACUUM ANALYZE outbox")
-    site = open_site(database, outbox={"table": "outbox"})
-    assert OutboxPruner(site, site.outbox, 60).sweep(0, 64).rows == 100
-    site.close()
+    db = open_db(database, outbox={"table": "outbox"})
+    assert OutboxPruner(db, db.outbox, 60).sweep(0, 64).rows == 100
+    db.close()
     wait_for_deletes(database, 100)
     assert deletes(database).count() == 0
 
 
-def test_a_baseline_that_deletes_is_no_loss(database, open_site, deletes):
+def test_a_baseline_that_deletes_is_no_loss(database, open_db, deletes):
     write(database, INSERT.format(100))
-    site = open_site(database, outbox={"after_publish": "delete"})
-    assert Baseline(site.conn, site.settings).execute(None, 1, lambda _: None).rows == 100
-    site.close()
+    db = open_db(database, outbox={"after_publish": "delete"})
+    assert Baseline(db.conn, db.settings).execute(None, 1, lambda _: None).rows == 100
+    db.close()
     wait_for_deletes(database, 100)
     assert deletes(database, after_publish="delete").count() == 0
 
@@ -243,10 +243,10 @@ def test_a_drain_ends_when_rows_can_be_read_and_not_marked(relay, database, topi
     assert "CREATE POLICY relay" in publish(relay, database, f'outbox.topic = "{topic}"', expect=3).stderr
 
 
-def test_which_policies_stand_in_the_way(database, open_site, new_role):
+def test_which_policies_stand_in_the_way(database, open_db, new_role):
     other, other_url = new_role(database)
-    site = open_site(database, outbox={"table": "outbox"})
-    conn, table = site.conn, site.outbox.mapping.table
+    db = open_db(database, outbox={"table": "outbox"})
+    conn, table = db.conn, db.outbox.mapping.table
     every, some = "USING (true)", "USING (aggregate_id = 'a OR (b')"
     reads, updates = f"FOR SELECT {every}", f"FOR UPDATE {every}"
     cases = [

@@ -6,10 +6,10 @@ from relay.kafka.cluster import Cluster
 from relay.ops.status import read_status
 from relay.ops.trace import Tracer
 from relay.ops.verify import Scope, Verifier
-from tests.support.sites import ADOPTED_TABLE, adopted, answer
+from tests.support.states import ADOPTED_TABLE, adopted, answer
 
 
-def test_the_tools_work_on_an_adopted_table(relay, database, topics, topic, open_site):
+def test_the_tools_work_on_an_adopted_table(relay, database, topics, topic, open_db):
     database.execute(ADOPTED_TABLE)
     options = {"database": database, "settings": {"outbox": adopted(topic)}}
     relay.run("migrate", **options)
@@ -20,21 +20,20 @@ def test_the_tools_work_on_an_adopted_table(relay, database, topics, topic, open
            RETURNING "Id"::text"""
     )
     states = """SELECT "State" FROM "Shop"."Out%box" ORDER BY "Seq" """
-    site = open_site(database, outbox=adopted(topic))
+    db = open_db(database, outbox=adopted(topic))
 
-    outbox = read_status(site, Cluster(site.settings), 60).outbox
+    outbox = read_status(db, Cluster(db.settings), 60).outbox
     assert outbox.backlog == 3 and 5 * 3600 <= outbox.oldest_age < 6 * 3600
     relay.run("publish", "--drain", **options)
 
     def trace(term):
         return [
-            (e.event_id, e.outbox.state, len(e.records))
-            for e in Tracer([site], site.settings, term).run().events
+            (e.event_id, e.outbox.state, len(e.records)) for e in Tracer([db], db.settings, term).run().events
         ]
 
     assert trace("7") == [(ids[0], "not pending", 0), *((id, "published", 1) for id in ids[1:])]
     assert trace(ids[2]) == [(ids[2], "published", 1)]
-    report = Verifier([site], site.settings, Scope(since=datetime.now(UTC) - timedelta(hours=2))).run()
+    report = Verifier([db], db.settings, Scope(since=datetime.now(UTC) - timedelta(hours=2))).run()
     assert (report.ok, report.published, report.in_topics) == (True, 2, 2)
 
     assert (

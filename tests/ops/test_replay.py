@@ -7,16 +7,16 @@ import pytest
 from relay.errors import RelayError
 from relay.ops.replay import Replay
 from relay.outbox.store.history import Selection
-from tests.support.sites import answer, set_offset, take, write
+from tests.support.states import answer, set_offset, take, write
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
 PENDING = "SELECT event_id FROM outbox WHERE published_at IS NULL ORDER BY id"
 
 
-def replay(site, *others, execute=True, **selection):
-    with closing(Replay(site, Selection(**selection))) as work:
-        plan = work.plan([site, *others])
+def replay(db, *others, execute=True, **selection):
+    with closing(Replay(db, Selection(**selection))) as work:
+        plan = work.plan([db, *others])
         if execute:
             assert work.execute(plan, None, lambda _rows: None) == plan.events
         return plan
@@ -49,25 +49,25 @@ def test_a_running_publisher_sends_a_replay_in_order_and_the_sink_drops_it(relay
     assert database.execute(audited) == [("replay", "lost", "300")]
 
 
-def test_a_parked_event_does_not_overtake_the_replay_of_older_ones(relay, database, topics, topic, open_site):
+def test_a_parked_event_does_not_overtake_the_replay_of_older_ones(relay, database, topics, topic, open_db):
     write(database, topic, "a1", "a2", published=True)
     write(database, topic, "a3")
     database.execute("UPDATE outbox SET headers = '[1]' WHERE event_id = 'a3'")
     relay.run("publish", "--drain", database=database, settings={"retry": {"attempts": 1}}, expect=3)
 
-    replay(open_site(database), aggregate="a")
+    replay(open_db(database), aggregate="a")
     database.execute("UPDATE outbox SET headers = NULL; UPDATE relay.outbox_holds SET retry_at = now()")
     relay.run("publish", "--drain", database=database)
     assert [record.header("id") for record in topics.read(topic)] == ["a1", "a2", "a3"]
 
 
-def test_a_replay_waits_for_the_lane(database, topic, open_site):
+def test_a_replay_waits_for_the_lane(database, topic, open_db):
     write(database, topic, "a1", published=True)
-    site, publisher = open_site(database), database.connect()
+    db, publisher = open_db(database), database.connect()
     publisher.execute("SELECT FROM relay.lanes FOR UPDATE")
     waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(replay, site, ids=["a1"])
+        running = pool.submit(replay, db, ids=["a1"])
         wait_until(lambda: database.value(waiting))
         assert database.column(PENDING) == []
         publisher.commit()
@@ -75,29 +75,29 @@ def test_a_replay_waits_for_the_lane(database, topic, open_site):
     assert database.column(PENDING) == ["a1"]
 
 
-def test_conditions_narrow_each_other_and_bad_ones_change_nothing(database, topic, open_site):
+def test_conditions_narrow_each_other_and_bad_ones_change_nothing(database, topic, open_db):
     for event, age in (("a1", "5h"), ("a2", "3h"), ("b1", "3h"), ("a3", "1h")):
         write(database, topic, event, published=True, age=age)
     write(database, "other", "c1", published=True, age="3h")
-    site, now = open_site(database), datetime.now(UTC)
+    db, now = open_db(database), datetime.now(UTC)
     with pytest.raises(RelayError, match="chosen: nobody"):
-        replay(site, ids=["a1", "nobody"])
+        replay(db, ids=["a1", "nobody"])
     with pytest.raises(RelayError, match="relay offsets reset"):
-        replay(open_site(database, outbox={"after_publish": "delete"}), aggregate="a")
-    assert replay(site, aggregate="%s' OR true").events == 0
+        replay(open_db(database, outbox={"after_publish": "delete"}), aggregate="a")
+    assert replay(db, aggregate="%s' OR true").events == 0
 
-    replay(site, since=now - timedelta(hours=4), until=now - timedelta(hours=2), topics=[topic])
+    replay(db, since=now - timedelta(hours=4), until=now - timedelta(hours=2), topics=[topic])
     assert database.column(PENDING) == ["a2", "b1"]
 
 
-def test_it_warns_of_the_sinks_that_have_pruned_the_ids(new_database, topics, topic, open_site):
+def test_it_warns_of_the_sinks_that_have_pruned_the_ids(new_database, topics, topic, open_db):
     source, target = new_database(), new_database()
     write(source, topic, "a1", "a2", "a3", published=True)
     for sink in ("forgetful", "faithful"):
         set_offset(target, topics, sink, topic, 3)
         take(target, sink, topic, "a3", 2)
     target.execute("UPDATE relay.offsets SET pruned_below = 2 WHERE sink = 'forgetful'")
-    sites = open_site(source), open_site(target)
-    [warning] = replay(*sites, execute=False, aggregate="a").warnings
+    databases = open_db(source), open_db(target)
+    [warning] = replay(*databases, execute=False, aggregate="a").warnings
     assert "forgetful" in warning and "none for 2 of these" in warning
-    assert replay(*sites, execute=False, ids=["a3"]).warnings == []
+    assert replay(*databases, execute=False, ids=["a3"]).warnings == []

@@ -7,21 +7,21 @@ from relay.kafka.cluster import Cluster
 from relay.ops.findings import findings
 from relay.ops.status import read_status
 from tests.support.proxy import Proxy
-from tests.support.sites import answer, expire, record, set_offset, site_of, write
+from tests.support.states import answer, expire, record, relay_database, set_offset, write
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
 
-def look(site, max_age=60):
-    status = read_status(site, Cluster(site.settings), max_age)
-    return status, {finding.kind: finding for finding in findings(site, status, max_age)}
+def look(db, max_age=60):
+    status = read_status(db, Cluster(db.settings), max_age)
+    return status, {finding.kind: finding for finding in findings(db, status, max_age)}
 
 
-def test_status_names_each_trouble_of_a_running_relay(relay, database, topics, topic, open_site):
+def test_status_names_each_trouble_of_a_running_relay(relay, database, topics, topic, open_db):
     sink, absent = unique_name(), unique_name()
     settings = {"sinks": {sink: {"topics": [topic]}}, "retry": {"attempts": 1}}
     daemon = relay.start("run", database=database, settings=settings)
-    site = open_site(database)
+    db = open_db(database)
     write(database, topic, "a1")
     daemon.wait_for(lambda: database.value("SELECT count(*) FROM inbox_events"))
 
@@ -39,13 +39,13 @@ def test_status_names_each_trouble_of_a_running_relay(relay, database, topics, t
     topics.admin.create_partitions([NewPartitions(topic, 2)])[topic].result(60)
 
     def troubled():
-        status, found = look(site)
+        status, found = look(db)
         return (
             {"waiting", "pin_mismatch"} <= found.keys() and status.sinks[0].held == 2 and status.outbox.parked
         )
 
     daemon.wait_for(troubled)
-    status, found = look(site)
+    status, found = look(db)
     assert (status.outbox.backlog, status.outbox.parked, status.outbox.held) == (3, 1, 1)
     assert status.outbox.oldest_age >= 3600 and "backlog" not in found
     text = relay.run("status", database=database, expect=3).stdout
@@ -59,11 +59,11 @@ def test_status_names_each_trouble_of_a_running_relay(relay, database, topics, t
     assert "1 parked event(s), which hold 2 more" in text and "\x1b" not in text
 
 
-def test_status_explains_what_waits_when_nothing_runs(database, topics, topic, open_site):
+def test_status_explains_what_waits_when_nothing_runs(database, topics, topic, open_db):
     sink = unique_name()
-    site = open_site(database)
+    db = open_db(database)
     write(database, topic, "a1", age="10s")
-    assert look(site)[1] == {}
+    assert look(db)[1] == {}
 
     topics.produce(topic, [record(f"a{n}") for n in range(5)])
     set_offset(database, topics, sink, topic, 1)
@@ -72,7 +72,7 @@ def test_status_explains_what_waits_when_nothing_runs(database, topics, topic, o
         """INSERT INTO relay.saga_instance (saga_id, saga, definition, data, status, due_at)
            VALUES ('1', 'order', '{}', '{}', 'stuck', NULL), ('2', 'order', '{}', '{}', 'running', '2020-01-01')"""
     )
-    status, found = look(site, max_age=5)
+    status, found = look(db, max_age=5)
     assert {kind: finding.fix for kind, finding in found.items()} == {
         "backlog": "relay publish",
         "gap": f"relay offsets reset {sink} --to-earliest --topic {topic} --partition 0",
@@ -118,20 +118,20 @@ def test_status_shows_one_server_while_the_other_is_down(relay, database, topics
         assert watch.wait(60) == 0
 
 
-def test_status_needs_neither_an_outbox_nor_an_inbox(new_database, open_site):
+def test_status_needs_neither_an_outbox_nor_an_inbox(new_database, open_db):
     only_sinks, only_outbox = new_database(), new_database()
     only_sinks.execute("DROP TABLE outbox")
     only_outbox.execute("DROP TABLE inbox_events")
-    status, found = look(open_site(only_sinks))
+    status, found = look(open_db(only_sinks))
     assert (status.outbox, found) == (None, {})
-    status, found = look(open_site(only_outbox))
+    status, found = look(open_db(only_outbox))
     assert (status.outbox.backlog, found) == (0, {})
 
 
-def test_an_outbox_that_the_defaults_do_not_fit_hides_no_sink(database, topics, topic, open_site):
+def test_an_outbox_that_the_defaults_do_not_fit_hides_no_sink(database, topics, topic, open_db):
     database.execute("ALTER TABLE outbox RENAME payload TO body")
     set_offset(database, topics, unique_name(), topic, 0)
-    status, found = look(open_site(database))
+    status, found = look(open_db(database))
     assert (status.sinks[0].lag, status.other_outboxes) == (0, ["public.outbox"])
     assert "its publisher's settings" in found["unreachable"].why
 
@@ -145,16 +145,16 @@ def test_status_reads_none_of_the_history(database, brokers):
     )
     counters = """SELECT sum(seq_tup_read + idx_tup_fetch), sum(idx_scan) FROM pg_stat_user_tables
                   WHERE relname IN ('outbox', 'inbox_events')"""
-    site = site_of(database, brokers)
-    assert look(site)[0].outbox.backlog == 3
-    site.close()
+    db = relay_database(database, brokers)
+    assert look(db)[0].outbox.backlog == 3
+    db.close()
     wait_until(lambda: database.execute(counters)[0][1] >= 32)
     assert database.execute(counters)[0][0] < 100
 
 
-def test_status_finds_an_offset_past_the_end_as_the_sink_does(database, topics, topic, open_site):
+def test_status_finds_an_offset_past_the_end_as_the_sink_does(database, topics, topic, open_db):
     topics.produce(topic, [record("a1"), record("a2")])
     set_offset(database, topics, "view", topic, 2)
-    assert look(open_site(database))[1] == {}
+    assert look(open_db(database))[1] == {}
     set_offset(database, topics, "view", topic, 3)
-    assert "offset 3 is past the partition's end at 2" in look(open_site(database))[1]["gap"].why
+    assert "offset 3 is past the partition's end at 2" in look(open_db(database))[1]["gap"].why

@@ -6,13 +6,13 @@ import pytest
 from relay.ops.trace import Tracer
 from relay.ops.verify import Scope, Verifier
 from tests.support.proxy import Proxy
-from tests.support.sites import answer, record, set_offset, settings_file, site_of, take, write
+from tests.support.states import answer, record, relay_database, set_offset, settings_file, take, write
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 
 
-def trace(term, *sites, **options):
-    return Tracer(sites, sites[0].settings, term, **options).run()
+def trace(term, *databases, **options):
+    return Tracer(databases, databases[0].settings, term, **options).run()
 
 
 def states(found):
@@ -22,7 +22,7 @@ def states(found):
     ]
 
 
-def test_the_command_that_a_trace_names_frees_the_aggregate(relay, new_database, topics, open_site):
+def test_the_command_that_a_trace_names_frees_the_aggregate(relay, new_database, topics, open_db):
     source, target, sink, topic = new_database(), new_database(), unique_name(), topics.create()
     target.execute("CREATE TABLE seen (id text CONSTRAINT picky CHECK (id <> 'a2'))")
     relay.workspace.write("apply.sql", "INSERT INTO seen VALUES (%(event_id)s)")
@@ -54,20 +54,20 @@ def test_the_command_that_a_trace_names_frees_the_aggregate(relay, new_database,
     target.execute("ALTER TABLE seen DROP CONSTRAINT picky")
     relay.run(*fix[4:])
     wait_until(lambda: target.value("SELECT count(*) FROM seen") == 4)
-    freed = trace("a3", open_site(source), open_site(target))
+    freed = trace("a3", open_db(source), open_db(target))
     assert states(freed) == [("a3", "published", 1, "applied")] and not freed.events[0].blockers
 
 
-def test_a_trace_explains_each_way_of_not_arriving(database, topics, topic, open_site):
+def test_a_trace_explains_each_way_of_not_arriving(database, topics, topic, open_db):
     sink = unique_name()
     write(database, topic, "a-pruned", "a-skipped", "a-unread", "a-lost", published=True)
     write(database, topic, "a-pending")
     topics.produce(topic, [record(event) for event in ("a-pruned", "a-skipped", "a-unread", "a-skipped")])
     set_offset(database, topics, sink, topic, 2)
     database.execute("UPDATE relay.offsets SET pruned_below = 1")
-    site = open_site(database)
+    db = open_db(database)
 
-    found = trace("a", site)
+    found = trace("a", db)
     assert states(found) == [
         ("a-pruned", "published", 1, "pruned"),
         ("a-skipped", "published", 2, "missing"),
@@ -82,29 +82,29 @@ def test_a_trace_explains_each_way_of_not_arriving(database, topics, topic, open
         ["relay replay a-lost"],
         ["relay publish"],
     ]
-    assert f"Sink {sink} is not in these settings" in Verifier([site], site.settings, Scope()).run().notes[0]
-    newest = trace("a", site, limit=2)
+    assert f"Sink {sink} is not in these settings" in Verifier([db], db.settings, Scope()).run().notes[0]
+    newest = trace("a", db, limit=2)
     assert [event.event_id for event in newest.events] == ["a-lost", "a-pending"] and newest.notes
-    assert trace("'; nobody %s", site).events == []
+    assert trace("'; nobody %s", db).events == []
 
 
-def test_events_that_no_outbox_has_are_found_in_kafka_and_in_the_sink(database, topics, open_site):
+def test_events_that_no_outbox_has_are_found_in_kafka_and_in_the_sink(database, topics, open_db):
     sink, by_payload, topic = unique_name(), unique_name(), topics.create()
     topics.produce(topic, [record("a2", 2, '{"n": "own"}'), record("b1", 3), record("a3", 4, partition=2)])
     take(database, sink, topic, "a1", 0)
     take(database, sink, topic, "a2", 0, processed=False)
     take(database, by_payload, topic, "own", 0)
     set_offset(database, topics, sink, topic, 1)
-    site = open_site(database, outbox={"after_publish": "delete"})
-    assert states(trace("a", site)) == [
+    db = open_db(database, outbox={"after_publish": "delete"})
+    assert states(trace("a", db)) == [
         ("a1", None, 0, "applied"),
         ("a2", None, 1, "stored"),
         ("a3", None, 1, "not yet"),
     ]
-    assert states(trace("b1", site)) == [("b1", None, 1, "not yet")]
+    assert states(trace("b1", db)) == [("b1", None, 1, "not yet")]
 
-    site = open_site(database, sinks={by_payload: {"topics": [topic], "event_id": "payload.n"}})
-    assert {stay.state for stay in trace("a2", site).events[0].sinks} == {"stored", "applied"}
+    db = open_db(database, sinks={by_payload: {"topics": [topic], "event_id": "payload.n"}})
+    assert {stay.state for stay in trace("a2", db).events[0].sinks} == {"stored", "applied"}
 
 
 @pytest.mark.parametrize(
@@ -112,25 +112,25 @@ def test_events_that_no_outbox_has_are_found_in_kafka_and_in_the_sink(database, 
     [("connect", '"a"'), ("connect-schema", '{"schema":{"type":"string","optional":false},"payload":"a"}')],
 )
 def test_an_aggregate_is_known_by_its_id_under_connects_keys(
-    database, topics, topic, open_site, key_format, key
+    database, topics, topic, open_db, key_format, key
 ):
     sink = unique_name()
     topics.produce(topic, [record("a3", 3, key=key), record("a2", 2, key=key)])
     take(database, sink, topic, "a1", 0)
     database.execute("UPDATE inbox_events SET aggregate_id = %s", [key])
     set_offset(database, topics, sink, topic, 0)
-    site = open_site(database, outbox={"after_publish": "delete", "key_format": key_format})
+    db = open_db(database, outbox={"after_publish": "delete", "key_format": key_format})
 
-    found = trace("a", site).events
+    found = trace("a", db).events
     assert sorted((e.event_id, e.aggregate_id) for e in found) == [("a1", "a"), ("a2", "a"), ("a3", "a")]
-    [faults] = Verifier([site], site.settings, Scope()).run().faults
+    [faults] = Verifier([db], db.settings, Scope()).run().faults
     assert [(faults.kind, f.event_id, f.aggregate_id) for f in faults.listed] == [("out_of_order", "a2", "a")]
 
 
 def test_a_trace_goes_on_without_kafka(database, topic):
     write(database, topic, "a1", published=True)
-    with Proxy(database.port) as dead, closing(site_of(database, f"127.0.0.1:{dead.port}")) as site:
+    with Proxy(database.port) as dead, closing(relay_database(database, f"127.0.0.1:{dead.port}")) as db:
         dead.cut()
-        found = trace("a1", site)
+        found = trace("a1", db)
     assert states(found) == [("a1", "published", 0)] and not found.events[0].blockers
     assert [missed.server for missed in found.unreached] == ["kafka"]

@@ -3,13 +3,13 @@ from datetime import UTC, datetime, timedelta
 
 from relay.ops.verify import Scope, Verifier
 from tests.support.proxy import Proxy
-from tests.support.sites import answer, expire, record, set_offset, settings_file, take, write
+from tests.support.states import answer, expire, record, set_offset, settings_file, take, write
 from tests.support.topics import unique_name
 from tests.support.writers import Writers
 
 
-def verify(*sites, **scope):
-    return Verifier(sites, sites[0].settings, Scope(**scope)).run()
+def verify(*databases, **scope):
+    return Verifier(databases, databases[0].settings, Scope(**scope)).run()
 
 
 def listed(report):
@@ -51,28 +51,28 @@ def test_each_planted_fault_is_found(relay, new_database, topics, topic):
     assert "1 missing in topic" in text and "And 1 more" in text and f"Could not reach {target.name}" in text
 
 
-def test_a_busy_system_with_crashes_gives_no_false_alarm(relay, new_database, topics, open_site):
+def test_a_busy_system_with_crashes_gives_no_false_alarm(relay, new_database, topics, open_db):
     source, target, sink, topic = new_database(), new_database(), unique_name(), topics.create()
     settings = {"outbox": {"topic": topic}}
     publisher = relay.start("publish", database=source, settings=settings)
     reader = relay.start("sink", sink, "--topic", topic, database=target)
-    sites = open_site(source, **settings), open_site(target)
+    databases = open_db(source, **settings), open_db(target)
     with Writers(source, threads=2, rate=300):
         reader.wait_for(lambda: target.value("SELECT count(*) FROM inbox_events"))
-        reports = [verify(*sites) for _ in range(3)]
+        reports = [verify(*databases) for _ in range(3)]
         reader.freeze()
         publisher.kill()
         publisher = relay.start("publish", database=source, settings=settings)
         behind = topics.count(topic)
         publisher.wait_for(lambda: topics.count(topic) > behind)
-        reports.append(verify(*sites))
+        reports.append(verify(*databases))
         reader.thaw()
-        reports += [verify(*sites) for _ in range(2)]
+        reports += [verify(*databases) for _ in range(2)]
     assert [listed(report) for report in reports if not report.ok] == []
     assert reports[3].sinks[0].events["unread"] and reports[-1].published > reports[0].published > 0
 
 
-def test_what_retention_filters_and_baselines_explain_is_no_fault(database, topics, topic, open_site):
+def test_what_retention_filters_and_baselines_explain_is_no_fault(database, topics, topic, open_db):
     picky, late, pruning = unique_name(), unique_name(), unique_name()
     write(database, topic, "z-baselined", published=True, age="-1h")
     database.execute(
@@ -89,9 +89,9 @@ def test_what_retention_filters_and_baselines_explain_is_no_fault(database, topi
     take(database, late, topic, "a3", 3)
     take(database, late, topic, "a1", 4)
     database.execute("UPDATE relay.offsets SET pruned_below = 5 WHERE sink = %s", [pruning])
-    site = open_site(database, sinks={picky: {"event_types": ["Other"]}, late: {"start": "latest"}})
+    db = open_db(database, sinks={picky: {"event_types": ["Other"]}, late: {"start": "latest"}})
 
-    report = verify(site)
+    report = verify(db)
     assert (listed(report), report.unverifiable) == ({}, 2)
     assert {sink.name: sink.events for sink in report.sinks} == {
         picky: {},
@@ -99,34 +99,34 @@ def test_what_retention_filters_and_baselines_explain_is_no_fault(database, topi
         pruning: {"pruned": 3},
     }
     write(database, topic, "c-lost", published=True, age="-1h")
-    assert listed(verify(site)) == {("missing", "topic"): ["c-lost"]}
+    assert listed(verify(db)) == {("missing", "topic"): ["c-lost"]}
 
 
-def test_a_range_is_chosen_by_creation_however_late_the_publication(database, topics, topic, open_site):
+def test_a_range_is_chosen_by_creation_however_late_the_publication(database, topics, topic, open_db):
     for event, age in (("a-before", "5h"), ("b-late", "3h"), ("c-lost", "3h"), ("d-after", "1h")):
         write(database, topic, event, published=True, age=age)
     write(database, "elsewhere", "e-other-topic", published=True, age="3h")
     topics.produce(topic, [record("b-late")])
     now = datetime.now(UTC)
     span = {"since": now - timedelta(hours=4), "until": now - timedelta(hours=2)}
-    site = open_site(database)
-    assert listed(verify(site, **span, topics=[topic])) == {("missing", "topic"): ["c-lost"]}
-    assert listed(verify(site, **span)) == {("missing", "topic"): ["c-lost", "e-other-topic"]}
+    db = open_db(database)
+    assert listed(verify(db, **span, topics=[topic])) == {("missing", "topic"): ["c-lost"]}
+    assert listed(verify(db, **span)) == {("missing", "topic"): ["c-lost", "e-other-topic"]}
 
 
-def test_compaction_is_no_loss_and_delete_mode_goes_by_the_headers(database, topics, topic, open_site):
-    thinned = topics.create(partitions=1, config={"cleanup.policy": "compact"})
-    write(database, thinned, "a1", published=True)
-    report = verify(open_site(database))
+def test_compaction_is_no_loss_and_delete_mode_goes_by_the_headers(database, topics, topic, open_db):
+    compacted_topics = topics.create(partitions=1, config={"cleanup.policy": "compact"})
+    write(database, compacted_topics, "a1", published=True)
+    report = verify(open_db(database))
     assert report.ok and report.unverifiable == 1 and "compacted" in report.notes[0]
 
     topics.produce(topic, [record("b2", 12), record("c1", 10), record("b1", 11)])
-    report = verify(open_site(database, outbox={"after_publish": "delete"}), topics=[topic])
+    report = verify(open_db(database, outbox={"after_publish": "delete"}), topics=[topic])
     assert listed(report) == {("out_of_order", "topic"): ["b1"]}
     assert "deletes published rows" in report.notes[0]
 
 
-def test_memory_does_not_grow_with_the_range(database, topics, topic, open_site):
+def test_memory_does_not_grow_with_the_range(database, topics, topic, open_db):
     def peak_with(first, last):
         database.execute(
             """INSERT INTO outbox (aggregate_type, aggregate_id, event_type, event_id, topic, published_at)
@@ -134,10 +134,10 @@ def test_memory_does_not_grow_with_the_range(database, topics, topic, open_site)
             [topic, first, last],
         )
         topics.produce(topic, [record(f"a{n}") for n in range(first, last + 1)])
-        site = open_site(database)
+        db = open_db(database)
         tracemalloc.start()
         try:
-            report = verify(site)
+            report = verify(db)
             assert (report.ok, report.in_topics) == (True, last)
             return tracemalloc.get_traced_memory()[1]
         finally:

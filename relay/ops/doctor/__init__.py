@@ -23,7 +23,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
     report, cluster = Report(), Cluster(settings, timeout=10)
     _check_variables(report, settings)
     handlers = sinks.check_settings(report, settings)
-    outgoing = topics.Outgoing()
+    outbox_topics = topics.OutboxTopics()
     try:
         if not settings.database.password_command:
             connection_parameters(settings.database)
@@ -33,7 +33,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
                 rights.check(report, conn, settings, mapping, role)
                 usable = database.check_schema(report, conn, settings) and not report.has_error("rights")
                 if mapping:
-                    outgoing = outbox.check(report, conn, settings, mapping, role, usable=usable)
+                    outbox_topics = outbox.check(report, conn, settings, mapping, role, usable=usable)
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
     except ConfigError as error:
@@ -41,7 +41,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
     try:
-        topics.check(report, cluster, settings, outgoing)
+        topics.check(report, cluster, settings, outbox_topics)
     except ConfigError as error:
         report.add_error("settings", error)
     except Unavailable as error:

@@ -19,7 +19,7 @@ from relay.postgres.queries import fragment
 _PER_PARTITION = 50
 
 
-class Placed(NamedTuple):
+class KeyedRecord(NamedTuple):
     key: bytes
     partition: int
     time: float
@@ -47,10 +47,10 @@ def check(
         records = [record for record in records if record.time > since]
         if records:
             _check_form(report, settings, name, records)
-            _check_places(report, settings, name, topics[name], count, records)
+            _check_partitions(report, settings, name, topics[name], count, records)
 
 
-def _check_form(report: Report, settings: Settings, topic: str, records: list[Placed]) -> None:
+def _check_form(report: Report, settings: Settings, topic: str, records: list[KeyedRecord]) -> None:
     forms = {
         "connect-schema"
         if key.startswith(b'{"schema":')
@@ -67,8 +67,8 @@ def _check_form(report: Report, settings: Settings, topic: str, records: list[Pl
         report.add("warning", "keys", problem, setting(("outbox",), {"key_format": form}))
 
 
-def _check_places(
-    report: Report, settings: Settings, topic: str, info: TopicInfo, count: int, records: list[Placed]
+def _check_partitions(
+    report: Report, settings: Settings, topic: str, info: TopicInfo, count: int, records: list[KeyedRecord]
 ) -> None:
     def misplaced(partitions: int) -> int:
         return sum(java_partition(key, partitions) != partition for key, partition, _ in records)
@@ -102,14 +102,14 @@ def _check_places(
 
 def _newest_keys(
     cluster: Cluster, settings: Settings, topics: Mapping[str, TopicInfo]
-) -> tuple[dict[str, list[Placed]], set[str]]:
+) -> tuple[dict[str, list[KeyedRecord]], set[str]]:
     """Returns each topic's newest keys, and the topics that could not be read to their end."""
     partitions = partitions_of(topics)
     starts, ends = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
     newest = {p: range(max(starts[p], ends[p] - _PER_PARTITION), ends[p]) for p in partitions}
-    found: dict[str, list[Placed]] = defaultdict(list)
+    found: dict[str, list[KeyedRecord]] = defaultdict(list)
     failed: set[Partition] = set()
     for record in scan(settings, newest, failed=failed):
         if record.key is not None:
-            found[record.topic].append(Placed(record.key, record.partition, record.timestamp / 1000))
+            found[record.topic].append(KeyedRecord(record.key, record.partition, record.timestamp / 1000))
     return found, {topic for topic, _ in failed}

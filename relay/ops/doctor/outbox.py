@@ -11,7 +11,7 @@ from relay.errors import ConfigError
 from relay.errors.text import describe
 from relay.ops.doctor.proposal import propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
-from relay.ops.doctor.topics import Outgoing, Pin
+from relay.ops.doctor.topics import OutboxTopics, PinRow
 from relay.outbox.store import Store, deletes, open_store, store_for
 from relay.outbox.store.history import History
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
@@ -69,7 +69,7 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
 
 def check(
     report: Report, conn: Connection, settings: Settings, mapping: Mapping, role: str | None, *, usable: bool
-) -> Outgoing:
+) -> OutboxTopics:
     """`usable` says that the relay's schema is up to date, and that no right is missing."""
     report.ran("index", "sequence")
     table, store = mapping.table, store_for(conn, settings, mapping)
@@ -96,7 +96,7 @@ def check(
     _check_sequence(report, conn, mapping)
     if usable and indexed:
         _check_publishing(report, conn, settings, mapping)
-    return _outgoing(store, indexed=bool(indexed), has_pins=usable)
+    return _outbox_topics(store, indexed=bool(indexed), has_pins=usable)
 
 
 def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None:
@@ -188,12 +188,12 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
         report.add("error", "table", describe(error), fix)
 
 
-def _outgoing(store: Store, *, indexed: bool, has_pins: bool) -> Outgoing:
+def _outbox_topics(store: Store, *, indexed: bool, has_pins: bool) -> OutboxTopics:
     """The topics of the settings, of the oldest pending rows and of the table's last pages."""
     conn, outbox = store.conn, store.settings.outbox
     sizes = dict.fromkeys([*outbox.topic_map.values(), *([] if "{" in outbox.topic else [outbox.topic])], 0)
     queries = Queries("ops/doctor", schema=schema_of(store.settings.database))
     for topic, size in History(store).sample_topics(with_pending=indexed):
         sizes[topic] = max(size, sizes.get(topic, 0))
-    pins = {topic: Pin(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
-    return Outgoing(sizes, pins)
+    pins = {topic: PinRow(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
+    return OutboxTopics(sizes, pins)

@@ -11,7 +11,7 @@ import psycopg
 from relay.config import OutboxSettings
 from relay.errors import ConfigError
 from relay.ops.doctor.report import Fix, Report, setting
-from relay.ops.doctor.sample import Sample
+from relay.ops.doctor.sample import TableSample
 from relay.outbox.store.column_types import PAYLOAD_COPY, adding_payload_copy
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping
 from relay.postgres.catalog import Column, Table
@@ -70,7 +70,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
         for ours, theirs in given.columns
         if ours in given.columns.model_fields_set and (theirs in table.columns or not theirs)
     }
-    sample = Sample(conn, table)
+    sample = TableSample(conn, table)
     open_points = _choose_columns(table, sample, columns)
     order = _find_order(conn, table, columns.get("id"))
     columns["id"] = order or ORDER_COLUMN
@@ -145,7 +145,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
 def check_mapped_values(report: Report, conn: Connection, mapping: Mapping) -> None:
     """Warns of a mapping that fits the columns' types but not their values."""
     table, payload, event_id = mapping.table, mapping.columns["payload"], mapping.columns["event_id"]
-    sample = Sample(conn, table)
+    sample = TableSample(conn, table)
     if sample.names_large_objects(payload):
         problem = (
             f"{payload.name!r} holds numbers of large objects, which are sent in place of their content."
@@ -166,7 +166,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _choose_columns(table: Table, sample: Sample, columns: dict[str, str]) -> list[str]:
+def _choose_columns(table: Table, sample: TableSample, columns: dict[str, str]) -> list[str]:
     """Adds to `columns` those that fit by name, type and values. Returns what the values spoke against."""
     objections = []
     for ours, (patterns, fits) in _NAMES.items():
@@ -206,7 +206,7 @@ def _find_order(conn: Connection, table: Table, given: str | None) -> str | None
 
 
 def _find_marker(
-    conn: Connection, table: Table, sample: Sample, columns: dict[str, str]
+    conn: Connection, table: Table, sample: TableSample, columns: dict[str, str]
 ) -> dict[str, dict[str, object]]:
     """Returns [outbox.pending] and [outbox.published] where they are needed, and names a plain marker in `columns`."""
     if "published_at" in columns:

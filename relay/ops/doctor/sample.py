@@ -14,7 +14,7 @@ from relay.postgres.queries import Queries
 _EPOCH_MILLISECONDS = range(10**11, 10**14)  # the years 1973 to 5138
 
 
-class Sample:
+class TableSample:
     """A table's first and last rows. Without rows, or if they cannot be read, it objects to nothing."""
 
     def __init__(self, conn: Connection, table: Table) -> None:

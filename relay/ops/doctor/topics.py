@@ -19,16 +19,16 @@ _MOST_TOPICS = 200
 _RECORD_MARGIN = 1024
 
 
-class Pin(NamedTuple):
+class PinRow(NamedTuple):
     topic_id: str
     partitions: int
     since: float
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class OutboxTopics:
     largest_payloads: dict[str, int] = field(default_factory=dict)
-    pins: dict[str, Pin] = field(default_factory=dict)
+    pins: dict[str, PinRow] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def _tool(name: str, servers: str, *arguments: object) -> Fix:
     return Fix("shell", shlex.join([f"kafka-{name}.sh", "--bootstrap-server", servers, *map(str, arguments)]))
 
 
-def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoing) -> None:
+def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics) -> None:
     metadata = cluster.ask(lambda admin: admin.list_topics(timeout=cluster.timeout))
     report.ran("kafka", "topics")
     servers, brokers = settings.kafka.brokers, sorted(metadata.brokers)
-    written = {*outgoing.largest_payloads, *(outgoing.pins.keys() & metadata.topics.keys())}
+    written = {*outbox_topics.largest_payloads, *(outbox_topics.pins.keys() & metadata.topics.keys())}
     if illegal := sorted(name for name in written if not is_legal_topic(name)):
         problem = f"Rows ask for the topic {illegal[0][:300]!r} and will be parked: {TOPIC_RULE}. Map it, or mend them."
         report.add(
@@ -112,11 +112,13 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
         check_replication(report, topic)
         _check_compaction(report, topic, keyless=name in written and not settings.outbox.columns.aggregate_id)
         if name in written:
-            _check_size(report, topic, outgoing.largest_payloads.get(name, 0))
+            _check_size(report, topic, outbox_topics.largest_payloads.get(name, 0))
         _check_retention(report, settings, topic)
     placed = {name: info for name, info in usable.items() if name in written and not info.leaderless}
     pins = {
-        name: pin for name, pin in outgoing.pins.items() if name in placed and pin.topic_id == placed[name].id
+        name: pin
+        for name, pin in outbox_topics.pins.items()
+        if name in placed and pin.topic_id == placed[name].id
     }
     for name, pin in pins.items():
         if settings.outbox.partitions == "pinned" and pin.partitions < placed[name].partitions:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 
 from relay.sandbox import SandboxError
+from relay.sandbox.demo.runner import WAIT_SECONDS
 from relay.sandbox.demo.service import STATUSES
-from relay.sandbox.demo.stage import PATIENCE_SECONDS
 
 
 class Change(NamedTuple):
@@ -21,13 +21,13 @@ class Change(NamedTuple):
 
 def read_topic(brokers: str, topic: str) -> list[Change]:
     options = {"group.id": "audit", "enable.partition.eof": True, "enable.auto.commit": False}
-    changes, deadline = [], time.monotonic() + PATIENCE_SECONDS
+    changes, deadline = [], time.monotonic() + WAIT_SECONDS
     with Consumer({"bootstrap.servers": brokers, "fetch.wait.max.ms": 10, **options}) as consumer:
-        unread = set(consumer.list_topics(topic, timeout=PATIENCE_SECONDS).topics[topic].partitions)
+        unread = set(consumer.list_topics(topic, timeout=WAIT_SECONDS).topics[topic].partitions)
         consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in unread])
         while unread:
             if time.monotonic() > deadline:
-                raise SandboxError(f"Could not read {topic} to its end in {PATIENCE_SECONDS} s.")
+                raise SandboxError(f"Could not read {topic} to its end in {WAIT_SECONDS} s.")
             for message in consumer.consume(1000, 0.05):
                 if (error := message.error()) is None:
                     payload, event_id = (

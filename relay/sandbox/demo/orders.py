@@ -3,8 +3,8 @@
 import time
 
 from relay.sandbox.demo import audit
+from relay.sandbox.demo.runner import Connection, DemoRunner, count, start_demo
 from relay.sandbox.demo.service import STATUSES, OrderService
-from relay.sandbox.demo.stage import Connection, Stage, count, staged
 
 TOPIC = "outbox.event.order"
 PUBLISHERS = ("publisher-1", "publisher-2")
@@ -21,60 +21,60 @@ INBOX = "SELECT payload->>'orderId', payload->>'status', event_id FROM inbox_eve
 
 def run() -> bool:
     """True if the verdict is clean."""
-    with staged() as stage:
-        source_url, target_url = stage.create_database("orders"), stage.create_database("order_view")
-        source, target = stage.connect(source_url), stage.connect(target_url)
-        stage.create_topics(TOPIC)
+    with start_demo() as runner:
+        source_url, target_url = runner.create_database("orders"), runner.create_database("order_view")
+        source, target = runner.connect(source_url), runner.connect(target_url)
+        runner.create_topics(TOPIC)
         for name in PUBLISHERS:
-            stage.start(name, source_url, "publish")
-        stage.start("sink", target_url, *SINK)
-        stage.say(f"Two publishers and a sink carry: orders -> {TOPIC} -> order_view")
+            runner.start(name, source_url, "publish")
+        runner.start("sink", target_url, *SINK)
+        runner.say(f"Two publishers and a sink carry: orders -> {TOPIC} -> order_view")
 
         def delivered() -> int:
             return count(target, "SELECT count(*) FROM inbox_events")
 
         def let_events_flow() -> None:
             goal = delivered() + EVENTS_BETWEEN_CRASHES
-            stage.wait_until(lambda: delivered() >= goal, "events to be delivered")
+            runner.wait_until(lambda: delivered() >= goal, "events to be delivered")
 
         counters = {
             "written": lambda: count(source, "SELECT count(*) FROM outbox"),
             "published": lambda: count(source, "SELECT count(published_at) FROM outbox"),
             "delivered": delivered,
         }
-        with stage.showing(counters), OrderService(stage.connect(source_url)) as service:
-            stage.say(f"Orders move through {', '.join(STATUSES)}; some transactions roll back")
+        with runner.showing(counters), OrderService(runner.connect(source_url)) as service:
+            runner.say(f"Orders move through {', '.join(STATUSES)}; some transactions roll back")
             let_events_flow()
-            stage.wait_until(lambda: _kill_a_publisher(stage, source), "a publisher to be caught mid-batch")
+            runner.wait_until(lambda: _kill_a_publisher(runner, source), "a publisher to be caught mid-batch")
             let_events_flow()
-            stage.kill("sink")
-            stage.start("sink", target_url, *SINK)
-            stage.say("A new sink takes over when the dead one's session has timed out")
+            runner.kill("sink")
+            runner.start("sink", target_url, *SINK)
+            runner.say("A new sink takes over when the dead one's session has timed out")
             let_events_flow()
 
-        stage.say("The last order is written; draining, then comparing both databases and the topic")
-        for name in list(stage.daemons):
-            stage.stop(name)
-        stage.run(source_url, "publish", "--drain")
-        stage.run(target_url, *SINK, "--drain")
-        return _judge(stage, source, target, service.rolled_back)
+        runner.say("The last order is written; draining, then comparing both databases and the topic")
+        for name in list(runner.daemons):
+            runner.stop(name)
+        runner.run(source_url, "publish", "--drain")
+        runner.run(target_url, *SINK, "--drain")
+        return _judge(runner, source, target, service.rolled_back)
 
 
-def _kill_a_publisher(stage: Stage, source: Connection) -> bool:
+def _kill_a_publisher(runner: DemoRunner, source: Connection) -> bool:
     """At the worst moment, which a brief lock on the outbox holds still: sent to Kafka, not yet marked."""
     with source.transaction():
         source.execute("LOCK TABLE outbox IN SHARE MODE")
         time.sleep(0.1)
         caught = source.execute(WAITING_TO_MARK, [list(PUBLISHERS)]).fetchone()
         if caught:
-            stage.kill(caught[0], ", after it sent a batch and before it marked it as published")
+            runner.kill(caught[0], ", after it sent a batch and before it marked it as published")
     return caught is not None
 
 
-def _judge(stage: Stage, source: Connection, target: Connection, rolled_back: int) -> bool:
+def _judge(runner: DemoRunner, source: Connection, target: Connection, rolled_back: int) -> bool:
     written = [audit.Change(*row) for row in source.execute(HISTORY)]
     inbox = [audit.Change(*row) for row in target.execute(INBOX)]
-    topic = audit.read_topic(stage.brokers, TOPIC)
+    topic = audit.read_topic(runner.brokers, TOPIC)
     figures = {
         "orders": len({change.order for change in written}),
         "rolled back": rolled_back,
@@ -84,4 +84,4 @@ def _judge(stage: Stage, source: Connection, target: Connection, rolled_back: in
         "delivered": len(inbox),
     }
     claim = "every committed event arrived once, in its order's sequence."
-    return stage.verdict(figures, audit.faults(written, topic, inbox), claim)
+    return runner.verdict(figures, audit.faults(written, topic, inbox), claim)

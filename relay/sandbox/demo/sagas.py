@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from relay.sandbox.demo import books, shop
-from relay.sandbox.demo.stage import count, staged
+from relay.sandbox.demo import saga_audit, shop
+from relay.sandbox.demo.runner import count, start_demo
 
 ORDERS = 100
 TIMEOUT_SECONDS = 2
@@ -13,21 +13,21 @@ VICTIMS = {"payments": ", with charges on their way", "orders": ", which runs th
 
 def run() -> bool:
     """True if the verdict is clean."""
-    with staged() as stage:
+    with start_demo() as runner:
         with ThreadPoolExecutor() as pool:
-            urls = dict(zip(shop.TABLES, pool.map(stage.create_database, shop.TABLES), strict=True))
-        databases = {service: stage.connect(url) for service, url in urls.items()}
-        stage.create_topics(*shop.TOPICS, partitions=2)
+            urls = dict(zip(shop.TABLES, pool.map(runner.create_database, shop.TABLES), strict=True))
+        databases = {service: runner.connect(url) for service, url in urls.items()}
+        runner.create_topics(*shop.TOPICS, partitions=2)
 
         def start(service: str) -> None:
-            stage.start(service, urls[service], "run", env=shop.settings(service))
+            runner.start(service, urls[service], "run", env=shop.settings(service))
 
         for service, tables in shop.TABLES.items():
             databases[service].execute(tables)
             start(service)
-        stage.say(f"Each service has a database and a `relay run`: {', '.join(urls)}")
-        stage.say("A checkout reserves stock, charges payment and requests shipping")
-        stage.say("Any of the three may decline, and some replies are lost")
+        runner.say(f"Each service has a database and a `relay run`: {', '.join(urls)}")
+        runner.say("A checkout reserves stock, charges payment and requests shipping")
+        runner.say("Any of the three may decline, and some replies are lost")
         orders, checkout, waiting = (
             databases["orders"],
             shop.checkout(TIMEOUT_SECONDS),
@@ -50,21 +50,21 @@ def run() -> bool:
         def kill_in_a_rush(service: str) -> None:
             before = reserved()
             place(ORDERS // 4)
-            stage.wait_until(lambda: reserved() > before, "stock to be reserved")
-            stage.kill(service, VICTIMS[service])
+            runner.wait_until(lambda: reserved() > before, "stock to be reserved")
+            runner.kill(service, VICTIMS[service])
             start(service)
 
-        with stage.showing({"placed": placed, "finished": finished}):
+        with runner.showing({"placed": placed, "finished": finished}):
             place(ORDERS // 4)
-            stage.wait_until(lambda: finished() >= ORDERS // 8, "the first checkouts")
+            runner.wait_until(lambda: finished() >= ORDERS // 8, "the first checkouts")
             for service in VICTIMS:
                 kill_in_a_rush(service)
             place(ORDERS)
-            stage.say(
+            runner.say(
                 "The last order is placed. Lost replies time out, and their steps are retried or undone"
             )
-            stage.wait_until(lambda: finished() == ORDERS, "every checkout to finish")
+            runner.wait_until(lambda: finished() == ORDERS, "every checkout to finish")
 
-        stage.say("Every saga has ended; comparing the four databases")
+        runner.say("Every saga has ended; comparing the four databases")
         claim = "every order was shipped and paid for once, or undone in full."
-        return stage.verdict(books.figures(databases), books.faults(databases), claim)
+        return runner.verdict(saga_audit.figures(databases), saga_audit.faults(databases), claim)

@@ -10,7 +10,7 @@ from typing import Self
 import psycopg
 from psycopg.types.json import Jsonb
 
-from relay.sandbox.demo.stage import Connection
+from relay.sandbox.demo.runner import Connection
 
 STATUSES = ("CREATED", "PAID", "PREPARING", "SHIPPED", "DELIVERED")
 OPEN_ORDERS = 25

@@ -6,7 +6,7 @@ from typing import Any
 
 import relay
 from relay.saga import Command, Declined, Saga, Step, participant
-from relay.sandbox.demo.stage import Connection
+from relay.sandbox.demo.runner import Connection
 
 CUSTOMERS = 50
 OPENING_BALANCE = 1_000_000

@@ -16,12 +16,12 @@ from rich.table import Table
 
 from relay.sandbox import Kafka, Postgres, Process, SandboxError, Workspace, running
 
-PATIENCE_SECONDS = 90
+WAIT_SECONDS = 90
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 
-class Stage:
+class DemoRunner:
     def __init__(self, postgres: Postgres, kafka: Kafka, cleanup: contextlib.ExitStack) -> None:
         self.console = Console(markup=False, highlight=False)
         self.brokers = kafka.bootstrap
@@ -67,13 +67,13 @@ class Stage:
         process.check_success()
 
     def wait_until(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + WAIT_SECONDS
         while not condition():
             for process in self.daemons.values():
                 process.check_running()
             if time.monotonic() > deadline:
                 logs = (str(process.failure("is still running")) for process in self.daemons.values())
-                raise SandboxError("\n".join([f"Waited {PATIENCE_SECONDS} s for {what}.", *logs]))
+                raise SandboxError("\n".join([f"Waited {WAIT_SECONDS} s for {what}.", *logs]))
             self._refresh()
             time.sleep(0.1)
 
@@ -128,11 +128,11 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged() -> Iterator[Stage]:
+def start_demo() -> Iterator[DemoRunner]:
     with running() as (postgres, kafka), contextlib.ExitStack() as cleanup:
-        stage = Stage(postgres, kafka, cleanup)
-        stage.say(f"PostgreSQL is on port {postgres.port} and Kafka on port {kafka.brokers[0].port}")
-        yield stage
+        runner = DemoRunner(postgres, kafka, cleanup)
+        runner.say(f"PostgreSQL is on port {postgres.port} and Kafka on port {kafka.brokers[0].port}")
+        yield runner
 
 
 def count(conn: Connection, query: str) -> int:

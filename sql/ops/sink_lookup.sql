@@ -19,4 +19,4 @@ SELECT event_id FROM (
     UNION ALL
     SELECT event_id, received_at, kafka_offset FROM {schema}.sink_events
     WHERE sink = %(sink)s AND aggregate_id::text = ANY (%(keys)s::text[])
-) taken ORDER BY received_at DESC, kafka_offset DESC LIMIT %(limit)s;
+) received ORDER BY received_at DESC, kafka_offset DESC LIMIT %(limit)s;

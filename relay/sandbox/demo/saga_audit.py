@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relay.sandbox.demo import shop
-from relay.sandbox.demo.stage import Connection, count
+from relay.sandbox.demo.runner import Connection, count
 
 
 def _by_order(conn: Connection, query: str) -> defaultdict[str, list[Any]]:

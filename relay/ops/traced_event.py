@@ -5,7 +5,7 @@ from datetime import datetime
 
 
 @dataclass
-class Stay:
+class EventStatus:
     """The event's state in an outbox or a sink."""
 
     database: str
@@ -20,7 +20,7 @@ class Stay:
 
 
 @dataclass(frozen=True)
-class Position:
+class RecordPosition:
     topic: str
     partition: int
     offset: int
@@ -35,19 +35,19 @@ class Blocker:
 
 
 @dataclass
-class Journey:
+class TracedEvent:
     event_id: str
     event_type: str | None
     aggregate_id: str | None
     topic: str | None
     sequence: int | None = None
     created_at: datetime | None = None
-    outbox: Stay | None = None
-    records: list[Position] = field(default_factory=list)
-    sinks: list[Stay] = field(default_factory=list)
+    outbox: EventStatus | None = None
+    records: list[RecordPosition] = field(default_factory=list)
+    sinks: list[EventStatus] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
 
-    def place(self) -> tuple[float, ...]:
+    def sort_key(self) -> tuple[float, ...]:
         """Outbox order where it is known, else the topic's. An event with neither comes first."""
         first = self.records[0] if self.records else None
         sequence = -float("inf") if self.sequence is None else self.sequence

@@ -13,7 +13,8 @@ from relay.cli.common import load_settings
 from relay.cli.output import say
 from relay.config import Settings
 from relay.config.values import parse_retention
-from relay.maintenance.site import Site, Unreached
+from relay.ops.database import RelayDatabase
+from relay.ops.unreachable import Unreachable
 
 with_option = click.option(
     "--with",
@@ -31,48 +32,48 @@ def text(value: str) -> str:
     return value.encode().decode()
 
 
-def main_site(*, patient: bool = False) -> Site:
+def main_database(*, no_timeout: bool = False) -> RelayDatabase:
     context = click.get_current_context().find_root()
     flagged = context.get_parameter_source("config") == click.core.ParameterSource.COMMANDLINE
     prefix = ["relay", "--config", str(context.params["config"])] if flagged else ["relay"]
-    return Site(load_settings(), prefix, patient=patient)
+    return RelayDatabase(load_settings(), prefix, no_timeout=no_timeout)
 
 
 @contextmanager
-def all_sites(others: Sequence[str]) -> Iterator[list[Site]]:
+def all_databases(others: Sequence[str]) -> Iterator[list[RelayDatabase]]:
     """The command's own database first, unless it has none and there are others."""
-    main = main_site(patient=True)
+    main = main_database(no_timeout=True)
     own = main.settings.database
-    sites = [main] if own.url or own.url_file or not others else []
-    sites += map(_other_site, others)
-    names = [site.name for site in sites]
-    for number, site in enumerate(sites, 1):
-        if names.count(site.name) > 1:
-            site.name += f" ({number})"
+    databases = [main] if own.url or own.url_file or not others else []
+    databases += map(_other_database, others)
+    names = [db.name for db in databases]
+    for number, db in enumerate(databases, 1):
+        if names.count(db.name) > 1:
+            db.name += f" ({number})"
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(site)) for site in sites]
+        yield [stack.enter_context(closing(db)) for db in databases]
 
 
-def _other_site(source: str) -> Site:
+def _other_database(source: str) -> RelayDatabase:
     # The variables describe the command's own database. Only Kafka is shared.
     shared = {name: value for name, value in os.environ.items() if name.startswith("RELAY_KAFKA_")}
     brokers = click.get_current_context().find_root().params["brokers"]
     flags: dict[tuple[str, ...], object] = {("kafka", "brokers"): brokers}
     if "://" in source or "password=" in source:
         settings = config.load(None, {**flags, ("database", "url"): source}, environment=shared)
-        return Site(
-            settings, ["env", "-u", "RELAY_CONFIG", f"{_URL_VARIABLE}=ITS_URL", "relay"], patient=True
+        return RelayDatabase(
+            settings, ["env", "-u", "RELAY_CONFIG", f"{_URL_VARIABLE}=ITS_URL", "relay"], no_timeout=True
         )
     unset = ["env", "-u", _URL_VARIABLE] if os.environ.get(_URL_VARIABLE) else []
     settings = config.load(Path(source), flags, environment=shared)
-    return Site(settings, [*unset, "relay", "--config", source], patient=True)
+    return RelayDatabase(settings, [*unset, "relay", "--config", source], no_timeout=True)
 
 
-def kafka_settings(sites: Sequence[Site]) -> Settings:
-    return next((site.settings for site in sites if site.settings.kafka.brokers), sites[0].settings)
+def kafka_settings(databases: Sequence[RelayDatabase]) -> Settings:
+    return next((db.settings for db in databases if db.settings.kafka.brokers), databases[0].settings)
 
 
-def say_unreached(unreached: Sequence[Unreached]) -> None:
+def say_unreachable(unreached: Sequence[Unreachable]) -> None:
     for missed in unreached:
         say(f"Could not reach {missed.server}: {missed.error}")
 

@@ -5,7 +5,7 @@ import json
 from confluent_kafka import TopicCollection, TopicPartition
 
 from relay import config
-from relay.maintenance.site import Site
+from relay.ops.database import RelayDatabase
 
 ADOPTED_TABLE = """
 CREATE SCHEMA "Shop";
@@ -33,10 +33,10 @@ def adopted(topic):
     }
 
 
-def site_of(database, brokers="", **sections):
+def relay_database(database, brokers="", **sections):
     flags = {(section, key): value for section, values in sections.items() for key, value in values.items()}
     flags |= {("database", "url"): getattr(database, "url", database), ("kafka", "brokers"): brokers}
-    return Site(config.load(None, flags, environment={}))
+    return RelayDatabase(config.load(None, flags, environment={}))
 
 
 def write(database, topic, *events, published=False, age="0s"):

@@ -1,0 +1,70 @@
+"""A database that a command inspects. It may have an outbox, sinks, or both."""
+
+import shlex
+from collections.abc import Sequence
+from functools import cached_property
+
+from relay.config import Settings
+from relay.errors import ConfigError
+from relay.maintenance.database import LazyDatabase
+from relay.outbox.store import Store, open_store
+from relay.postgres.catalog import find_table
+from relay.postgres.credentials import connection_parameters
+from relay.postgres.queries import Queries
+
+
+class UndescribedOutbox(ConfigError):
+    """An outbox that the settings say nothing of, and that the defaults do not fit. Sinks can still be read."""
+
+
+class RelayDatabase(LazyDatabase):
+    """A database with its outbox and pins, and the commands that an operator would run against it.
+
+    `prefix` is how such a command begins, for example `relay --config FILE`.
+    """
+
+    def __init__(
+        self, settings: Settings, prefix: Sequence[str] = ("relay",), *, no_timeout: bool = False
+    ) -> None:
+        super().__init__(settings, no_timeout=no_timeout)
+        self._prefix, self._queries = prefix, Queries("ops/database", schema=self.schema)
+
+    @cached_property
+    def name(self) -> str:
+        return str(connection_parameters(self.settings.database).get("dbname") or "the database")
+
+    @cached_property
+    def outbox(self) -> Store | None:
+        """None unless the settings describe one. A table that they name must be there."""
+        own = self.settings.outbox
+        if not own.enabled:
+            return None
+        if own.model_fields_set:
+            return open_store(self.conn, self.settings)
+        table = find_table(self.conn, own.table, "outbox.table")
+        if table is None or f"{table.schema}.{table.name}" not in self.outbox_names():
+            return None
+        try:
+            return open_store(self.conn, self.settings)
+        except ConfigError as error:
+            raise UndescribedOutbox(
+                str(error), fix="Or use its publisher's settings, or set outbox.enabled = false."
+            ) from None
+
+    def outbox_names(self) -> list[str]:
+        return [name for (name,) in self.conn.run(self._queries["outboxes"])]
+
+    def pins(self) -> list[tuple[str, str, int, bool]]:
+        """Topic, its id, the pinned count, and whether it is paused."""
+        return self.conn.run(self._queries["pins"]).fetchall()
+
+    def command(self, *words: str) -> str:
+        return shlex.join([*self._prefix, *words])
+
+    def with_prefix(self, command: str) -> str:
+        """`command` starts with "relay"."""
+        return self.command() + command.removeprefix("relay")
+
+    def close(self) -> None:
+        vars(self).pop("outbox", None)
+        super().close()
