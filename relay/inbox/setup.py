@@ -8,7 +8,7 @@ from relay.config import Settings
 from relay.errors import ConfigError
 from relay.postgres.catalog import Table, find_table, has_unique_key, qualify, require_table
 from relay.postgres.connection import Connection
-from relay.postgres.migrations import Step, index_steps, require_migrated
+from relay.postgres.migrations import MigrationStep, index_steps, require_migrated
 from relay.postgres.queries import compose, fragment
 
 _KEY = ["consumer_name", "event_id"]
@@ -58,7 +58,7 @@ def _check(conn: Connection, table: Table) -> None:
             )
 
 
-def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
+def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[MigrationStep]:
     """Without a connection, plans for an empty database."""
     found = find_table(conn, settings.inbox.table, "inbox.table") if conn else None
     if conn and found:
@@ -70,7 +70,7 @@ def inbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
     if found and "id" not in present:
         statements.append(fragment("postgres/schema", "share_sequence", sequence=table.sequence_for("id")))
     if statements:
-        yield Step(
+        yield MigrationStep(
             f"{'adopted' if found else 'created'} table {table.schema}.{table.name}", tuple(statements)
         )
     yield from index_steps(conn, table, "unprocessed", fragment("postgres/schema", "inbox_index"))

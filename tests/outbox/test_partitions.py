@@ -9,7 +9,7 @@ import pytest
 from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaException, TopicPartition
 
 from relay.errors import RelayError
-from relay.kafka.groups import Reader
+from relay.kafka.groups import GroupProgress
 from relay.ops import repartition
 from relay.ops.repartition import Repartition
 from relay.postgres.connection import connect
@@ -253,7 +253,7 @@ def test_repartition_is_refused_when_publishers_would_not_pause(new_rig, databas
 
 def test_a_running_group_must_have_every_new_partition():
     def reader(assigned, rebalancing=False):
-        return Reader("group", 1, rebalancing, frozenset(assigned), {0: 5})
+        return GroupProgress("group", 1, rebalancing, frozenset(assigned), {0: 5})
 
     assert not reader(range(3)).has_taken_up(6)
     assert not reader((), rebalancing=True).has_taken_up(6)

@@ -1,6 +1,6 @@
 import re
 
-from relay.sandbox.demo import books, shop
+from relay.sandbox.demo import saga_audit, shop
 from tests.chaos import sagas as chaos
 
 
@@ -69,10 +69,10 @@ def test_both_verdicts_count_each_fault(new_database):
         shop._sell(conns["stock"], order, "shelf", 2 * sign)
         shop._sell(conns["payments"], order, "customer-1", 7 * sign)
     conns["shipping"].execute("INSERT INTO shipments VALUES ('done')")
-    assert not any([*books.faults(conns).values(), *chaos.audit(databases, opening, 2).values()])
+    assert not any([*saga_audit.faults(conns).values(), *chaos.audit(databases, opening, 2).values()])
 
     for service, damage, in_demo, in_suite in DAMAGE:
         with conns[service].transaction(force_rollback=True):
             conns[service].execute(damage)
-            assert in_demo is None or books.faults(conns)[in_demo], damage
+            assert in_demo is None or saga_audit.faults(conns)[in_demo], damage
             assert chaos.audit(databases, opening, 2)[in_suite], damage

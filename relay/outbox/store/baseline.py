@@ -39,7 +39,7 @@ class Summary:
 
 
 class Baseline:
-    """`conn` must be patient: one statement may read the whole table."""
+    """`conn` must have no timeout: one statement may read the whole table."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_
 from relay.outbox.store.markers import now_as
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
-from relay.postgres.migrations import Step, applied_versions, index_steps, schema_of
+from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
 from relay.postgres.queries import Queries, commas, compose, fragment
 
 _CREATED_COLUMNS = [
@@ -23,7 +23,7 @@ _CREATED_COLUMNS = [
 ]
 
 
-def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
+def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[MigrationStep]:
     """Without a connection, plans for an empty database."""
     name, schema = settings.outbox.table, schema_of(settings.database)
     if conn and (describes_own_table(settings) or find_table(conn, name, "outbox.table")):
@@ -43,9 +43,9 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
     function = functions.get(mapping.name) or _free_function_name(mapping, set(functions.values()))
 
     if creation:
-        yield Step(f"created table {mapping.name}", creation)
+        yield MigrationStep(f"created table {mapping.name}", creation)
     elif mapping.name not in functions:
-        yield Step(f"adopted table {mapping.name}")
+        yield MigrationStep(f"adopted table {mapping.name}")
     yield from index_steps(conn, mapping.table, "lanes", mapping.index_definition)
     if mapping.name not in functions:
         registration = fragment(
@@ -56,13 +56,15 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Step]:
             emit_function=sql.Literal(function),
             last_lane=sql.Literal(LANES - 1),
         )
-        yield Step(f"set up the lanes of {mapping.name}", (registration,))
+        yield MigrationStep(f"set up the lanes of {mapping.name}", (registration,))
     body = _emit_body(mapping, schema)
     where = {"schema": settings.database.schema_name, "name": function}
     if not conn or conn.value(queries["function_body"], **where) != body:
         identifier = sql.Identifier(*where.values())
         definition = fragment("outbox/emit", "function", function=identifier, body=sql.Literal(body))
-        yield Step(f"defined {'.'.join(where.values())}(), which writes to {mapping.name}", (definition,))
+        yield MigrationStep(
+            f"defined {'.'.join(where.values())}(), which writes to {mapping.name}", (definition,)
+        )
 
 
 def _free_function_name(mapping: Mapping, taken: set[str]) -> str:

@@ -118,7 +118,7 @@ def test_a_member_that_joins_after_the_check_undoes_the_reset(scene, monkeypatch
         offsets = SinkOffsets(conn, settings, Cluster(settings, 60), scene.name)
         assert offsets.members() == 1
         monkeypatch.setattr(offsets, "members", lambda: 0)
-        places, _ = offsets.places([scene.topic])
+        places, _ = offsets.read_partitions([scene.topic])
         with pytest.raises(RelayError, match="is running"):
             offsets.reset(dict.fromkeys(places, 0), reprocess=True, reason=None)
 
