@@ -18,7 +18,8 @@ from relay.cli import main
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_touched(arguments, message):
-    result = CliRunner().invoke(main, arguments)
+    # Loading these settings would end the command with exit code 78.
+    result = CliRunner().invoke(main, ["--config", "no-such-file.toml", *arguments])
     assert result.exit_code == 2 and message in result.output
 
 
@@ -26,4 +27,5 @@ def test_another_database_s_url_is_never_printed(relay, database):
     refused = relay.run(
         "trace", "a", "--with", "postgresql://app:sec@ret@127.0.0.1/db", database=database, expect=78
     )
-    assert "ret@" not in refused.stdout + refused.stderr
+    assert "is not a PostgreSQL URL" in refused.stderr
+    assert not any(part in refused.stdout + refused.stderr for part in ("app:", "sec@", "ret@"))

@@ -131,7 +131,7 @@ def test_an_error_that_cannot_be_printed_is_still_described():
         def __str__(self):
             raise AttributeError
 
-    assert describe(Unprintable()).startswith("Unprintable")
+    assert describe(Unprintable()) == "Unprintable: (no message)"
 
 
 LEAKY_HANDLER = """

@@ -3,6 +3,7 @@ import pytest
 
 from relay.config import DatabaseSettings
 from relay.postgres.connection import connect
+from relay.postgres.errors import is_outage
 from relay.postgres.pipeline import Statement
 
 PREPARED = Statement(b"SELECT count(*) FROM pg_prepared_statements")
@@ -50,8 +51,9 @@ def test_more_than_the_sockets_hold_goes_both_ways(conn):
 
 
 def test_a_terminated_backend_is_an_outage(conn):
-    with pytest.raises(psycopg.OperationalError):
+    with pytest.raises(psycopg.OperationalError) as raised:
         conn.pipelined.run(share(1), Statement(b"SELECT pg_terminate_backend(pg_backend_pid())"), share(2))
+    assert is_outage(raised.value)
 
 
 def test_a_silent_server_is_given_up(conn):
