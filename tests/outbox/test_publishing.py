@@ -210,15 +210,24 @@ def test_a_row_that_changes_in_flight_is_no_outage(rig, database, topics, topic,
 
 
 @pytest.mark.parametrize("returned", ["NULL", "OLD"])
-def test_a_mark_that_a_trigger_undoes_is_an_outage_and_no_endless_repeat(rig, database, returned):
+def test_a_mark_that_a_trigger_undoes_is_an_outage_and_no_endless_repeat(
+    rig, database, topics, topic, returned
+):
     database.execute(
         f"""CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN {returned}; END';
             CREATE TRIGGER keep BEFORE UPDATE ON outbox FOR EACH ROW EXECUTE FUNCTION keep()"""
     )
     insert(database, "A", "a1")
-    with pytest.raises(Unavailable, match="trigger"):
-        for _ in range(10):
+    for _ in range(5):
+        with pytest.raises(Unavailable, match="trigger"):
             rig.step()
+        rig.worker.recover()
+    # Sent once, before the mark was known to fail.
+    assert (topics.count(topic), pending(database), holds(database)) == (1, ["a1"], {})
+
+    database.execute("DROP TRIGGER keep ON outbox")
+    rig.publish()
+    assert (topics.count(topic), pending(database)) == (2, [])
 
 
 def test_a_locked_row_is_never_stepped_over_and_others_go_on(rig, database, topics, topic):
