@@ -30,6 +30,8 @@ class KeyReused(Exception):
 
 
 class Result(NamedTuple):
+    """A request's response, and whether it was stored by an earlier request with the same key."""
+
     response: Any  # as it was stored, so the first answer and its repeats are the same
     repeated: bool
 
@@ -115,7 +117,7 @@ def _key_errors() -> Iterator[None]:
 
 @contextmanager
 def _no_quiet_rollback() -> Iterator[None]:
-    """Our transaction block would swallow a Rollback, and leave no response to return."""
+    """Turns psycopg.Rollback into an error. The transaction block would swallow it, leaving no response."""
     try:
         yield
     except psycopg.Rollback as rollback:

@@ -135,7 +135,7 @@ def new_role(new_database):
 
 @pytest.fixture
 def open_db(brokers, new_database):
-    """A RelayDatabase in this process. Its keywords are sections of the settings."""
+    """Opens a RelayDatabase in this process. Its keywords are sections of the settings."""
     with contextlib.ExitStack() as stack:
         yield lambda database, **sections: stack.enter_context(
             contextlib.closing(relay_database(database, brokers, **sections))

@@ -34,12 +34,16 @@ _COMMANDS = {
 
 
 class _CommandFailed(click.ClickException):
+    """An error for click to print, with the relay's exit code."""
+
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(printable(message))
         self.exit_code = exit_code  # type: ignore[misc]
 
 
 class _Commands(click.Group):
+    """The group of commands. It imports each on first use, and turns errors into messages and exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -1,3 +1,5 @@
+"""`relay baseline`: marks an adopted table's old rows as published."""
+
 from dataclasses import asdict
 from datetime import datetime
 

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Settings and argument types that the commands share."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from relay.runtime.logs import configure_logging
 def load_settings(
     flags: Mapping[tuple[str, ...], object] | None = None, *, sink: str | None = None
 ) -> Settings:
-    """`flags` are the command's own, by the key of the setting that each sets."""
+    """Loads the settings and sets up logging. `flags` maps a setting's key to the command's flag value for it."""
     given = click.get_current_context().find_root().params
     shared: dict[tuple[str, ...], object] = {
         ("database", "url"): given["database_url"],
@@ -26,6 +26,8 @@ def load_settings(
 
 
 class DurationType(click.ParamType[float]):
+    """An argument such as 30s or 5m, converted to seconds."""
+
     name = "duration"
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:

@@ -1,3 +1,5 @@
+"""`relay publish`, `relay sink` and `relay run`: build a daemon's services and run them."""
+
 import os
 import sys
 from collections.abc import Callable

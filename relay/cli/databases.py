@@ -1,4 +1,4 @@
-"""Options for the commands that look at several databases, or at a stretch of time."""
+"""Options for the commands that read several databases (--with) or a time range (--since, --until)."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _URL_VARIABLE = "RELAY_DATABASE_URL"
 
 
 def text(value: str) -> str:
-    """The type of an argument that goes to the database. UnicodeError is a ValueError, and so a usage error."""
+    """An argument type that refuses text which is not valid UTF-8. click reports the error as a usage error."""
     return value.encode().decode()
 
 
@@ -41,7 +41,7 @@ def main_database(*, no_timeout: bool = False) -> RelayDatabase:
 
 @contextmanager
 def all_databases(others: Sequence[str]) -> Iterator[list[RelayDatabase]]:
-    """The command's own database first, unless it has none and there are others."""
+    """Yields the command's own database, then those of --with. Its own is left out if it has no URL and others do."""
     main = main_database(no_timeout=True)
     own = main.settings.database
     databases = [main] if own.url or own.url_file or not others else []
@@ -79,6 +79,8 @@ def say_unreachable(unreached: Sequence[Unreachable]) -> None:
 
 
 class MomentType(click.ParamType[datetime]):
+    """An argument that is an ISO 8601 time, or an age such as 2h."""
+
     name = "time"
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> datetime:

@@ -1,3 +1,5 @@
+"""`relay doctor`: runs the checks and prints their findings."""
+
 import click
 
 from relay.cli.common import load_settings
@@ -44,4 +46,4 @@ def _print(report: Report) -> None:
     if passed := [check for check in report.checked if check not in troubled]:
         say(f"Passed: {', '.join(passed)}.")
     count = sum(finding.level != "note" for finding in report.findings)
-    say(f"{count} finding(s) need attention. Run this again after mending them." if count else "All is well.")
+    say(f"{count} finding(s) need attention. Run this again after fixing them." if count else "All is well.")

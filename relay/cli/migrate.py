@@ -1,3 +1,5 @@
+"""`relay migrate`: runs or prints the SQL that sets a database up."""
+
 import click
 
 from relay.cli.common import load_settings

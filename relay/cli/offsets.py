@@ -1,3 +1,5 @@
+"""`relay offsets`: shows and resets a sink's offsets."""
+
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,7 +35,7 @@ _topic_option = click.option(
 
 @click.group()
 def offsets() -> None:
-    """Where a sink reads, and moving that."""
+    """Show or reset the offsets that a sink reads from."""
 
 
 @contextmanager

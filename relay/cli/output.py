@@ -1,4 +1,4 @@
-"""Results, for people and for programs. Text from events is never read as markup or as escape codes."""
+"""Prints results as text, tables or JSON. Text from events is never read as markup or as escape codes."""
 
 import json
 import sys
@@ -73,7 +73,7 @@ def span(seconds: float) -> str:
 
 
 def progress() -> Progress:
-    """On stderr, and only on a terminal."""
+    """A progress bar on stderr, shown only on a terminal."""
     return Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 

@@ -1,3 +1,5 @@
+"""`relay parked`: lists, shows, retries and discards parked events."""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -60,7 +62,7 @@ def list_(as_json: bool, **selection: Any) -> None:
         elif entries:
             _print(entries)
             for entry in [entry for entry in entries[:_SHOWN] if entry.blocks][:5]:
-                say(f"Once the cause is mended: {entry.fix}")
+                say(f"Once the cause is fixed: {entry.fix}")
         else:
             say(_NONE if _filtered(selection) else "Nothing is parked.")
 
@@ -138,7 +140,7 @@ def _filtered(selection: dict[str, Any]) -> bool:
 
 
 def _line(text: str) -> str:
-    """An event's text must not pass for a line of ours, or turn the text around it."""
+    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,3 +1,5 @@
+"""`relay prune`: applies retention once, from the command line."""
+
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -27,12 +29,14 @@ from relay.maintenance.pruning import (
 from relay.ops.database import RelayDatabase
 from relay.postgres import audit
 
-# A running sink passes the ends that were read for it within a batch or two.
+# Seconds to wait for a running sink to pass the end offsets, which takes it a batch or two.
 _CATCH_UP = 3.0
 
 
 @dataclass
 class _PruneResult:
+    """What was deleted from one table, and why pruning stopped early if it did."""
+
     what: str
     retention_seconds: float | None
     rows: int = 0

@@ -1,3 +1,5 @@
+"""`relay replay`: has published events sent again."""
+
 from contextlib import closing
 from dataclasses import asdict
 from datetime import datetime

@@ -1,3 +1,5 @@
+"""`relay saga`: lists, shows, retries and resolves sagas."""
+
 import json
 import shlex
 from collections.abc import Iterator
@@ -79,7 +81,7 @@ def show(saga_id: str, name: str | None, as_json: bool) -> None:
     say_table(["At", "What", "Step", "Action", "Attempt", "Detail"], [[*line.values()] for line in timeline])
     if instance.state.status == "stuck":
         which = ["--saga", instance.saga.name, *["--"] * saga_id.startswith("-"), saga_id]
-        say(f"\nOnce the cause is mended: relay saga retry {shlex.join(which)}")
+        say(f"\nOnce the cause is fixed: relay saga retry {shlex.join(which)}")
 
 
 @saga.command()

@@ -1,3 +1,5 @@
+"""`relay sandbox` and `relay demo`, which need the [sandbox] extra."""
+
 import contextlib
 import importlib.util
 from collections.abc import Iterator

@@ -1,3 +1,5 @@
+"""`relay status`: prints the backlog, the lag and what needs attention."""
+
 import json
 import sys
 import time

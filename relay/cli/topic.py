@@ -1,3 +1,5 @@
+"""`relay topic`: shows topics' pins, and changes their partition counts."""
+
 import signal
 from collections.abc import Collection
 from dataclasses import asdict

@@ -1,3 +1,5 @@
+"""`relay trace`: prints where an event is, and what blocks it."""
+
 from dataclasses import asdict
 from datetime import datetime
 

@@ -1,3 +1,5 @@
+"""`relay verify`: prints the differences between outboxes, topics and sinks."""
+
 from dataclasses import asdict, astuple
 from datetime import datetime
 

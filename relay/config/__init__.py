@@ -1,3 +1,5 @@
+"""The settings: their model, and loading them from flags, the environment and a TOML file."""
+
 from relay.config.loading import import_callable, load, read_secret
 from relay.config.model import (
     DatabaseSettings,

@@ -1,4 +1,4 @@
-"""The stated limits. An event past one is parked, whole."""
+"""The size limits of an event. One that exceeds a limit is parked, never truncated."""
 
 EVENT_BYTES = 32 * 1024 * 1024
 HEADER_BYTES = 256 * 1024

@@ -1,4 +1,4 @@
-"""Lays flags over the environment over the TOML file, and words what is wrong with the result."""
+"""Loads the settings and explains the invalid ones. Flags override the environment, which overrides the file."""
 
 import difflib
 import os
@@ -41,7 +41,10 @@ def load(
     sink: str | None = None,
     environment: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """A flag that is None was not given. `sink` names a sink that need not be in the file."""
+    """Returns the settings, or raises ConfigError.
+
+    A flag whose value is None was not given. `sink` names a sink that need not be in the file.
+    """
     values = _read_file(file) if file else {}
     if sink:
         _table(values, ("sinks", sink))
@@ -98,7 +101,7 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 
 def _syntax_hint(text: str, error: str) -> str | None:
-    """Never quotes the line, which may hold a secret."""
+    """Guesses the fix for a TOML syntax error. It never quotes the line, which may hold a secret."""
     place = re.search(r"line (\d+), column (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     found = line[int(place[2]) - 1 :][:1] if place else ""
@@ -128,7 +131,7 @@ def _table(values: dict[str, Any], key: Key) -> dict[str, Any]:
 
 
 def _remove_rivals(values: dict[str, Any], key: Key) -> None:
-    """A secret can be set in several ways, and the higher layer wins whichever it uses."""
+    """Removes the other ways of setting the same secret, so that the higher layer wins whichever way it uses."""
     for rivals in _RIVALS:
         if key[:2] not in rivals:
             continue

@@ -42,7 +42,7 @@ class RelayError(Exception):
 
 
 class ConfigError(RelayError):
-    """Ends the command at start. Once a daemon has worked, it waits the same error out as an outage."""
+    """Bad configuration. It ends a command or a starting daemon; a daemon that has worked treats it as an outage."""
 
     exit_code = EXIT_CONFIG
 
@@ -56,7 +56,7 @@ class InvalidSettings(ConfigError):
 
 
 class Refusal(RelayError):
-    """Bad configuration that shows only while running, and that waiting cannot mend."""
+    """Bad configuration that shows only while running. It ends the daemon, because waiting cannot fix it."""
 
     exit_code = EXIT_CONFIG
 
@@ -66,8 +66,8 @@ class Unavailable(Exception):
 
 
 class KafkaUnavailable(Unavailable):
-    pass
+    """Kafka did not answer a request, or refused it."""
 
 
 class BadEvent(Exception):
-    """The event in hand cannot be carried, and is to be parked."""
+    """This event cannot be published or applied, and is to be parked."""

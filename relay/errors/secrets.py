@@ -4,7 +4,7 @@ from collections import deque
 from urllib.parse import quote
 
 _lasting: set[str] = set()
-# Bounded, because they keep coming. Kept apart, so that they cannot push out a secret that is still in use.
+# Tokens and generated passwords. Only the newest are kept, apart from the secrets that stay in use.
 _short_lived: deque[str] = deque(maxlen=512)
 
 

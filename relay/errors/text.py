@@ -20,7 +20,7 @@ _QUOTED_VALUE = re.compile(r'".*(?= \(SQLSTATE \w{5}\))|".*', re.DOTALL)
 
 
 def describe(error: BaseException) -> str:
-    """One bounded line without secrets, which PostgreSQL can always store."""
+    """An error as one line of bounded length, without secrets, that PostgreSQL can always store."""
     if isinstance(error, RelayError | BadEvent | KafkaUnavailable):
         text = str(error)
     elif isinstance(error, psycopg.Error) and error.diag.message_primary:
@@ -37,7 +37,7 @@ def describe(error: BaseException) -> str:
 
 
 def without_row_data(text: str) -> str:
-    """An error's text for a log. PostgreSQL quotes whole rows in an error's detail, and a value that it refuses."""
+    """Removes row data from an error's text, for a log. PostgreSQL's errors quote rows and refused values."""
     text = _ROW_DATA.sub("", text)
     return _QUOTED_VALUE.sub('"..."', text) if _REFUSED_VALUE.search(text) else text
 

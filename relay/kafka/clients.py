@@ -62,6 +62,7 @@ _COMMON = {
     "reconnect.backoff.max.ms": 2000,
 }
 
+# A message's headers.
 # Raises SystemError if a name is not UTF-8; never call it twice on such a message. The client then returns a
 # list with a hole in it and an exception set. Once Python has optimised a plain `message.headers()` it no
 # longer notices that exception, and the hole crashes the interpreter. A call through `partial` is always checked.
@@ -73,7 +74,7 @@ def explain(error: KafkaError) -> str:
 
 
 def user_properties(settings: Settings) -> dict[str, Any]:
-    """Reads the secret files afresh."""
+    """The user's client properties, with secrets read from their files again. Refuses those that the relay sets."""
     kafka = settings.kafka
     if not kafka.brokers:
         raise ConfigError(
@@ -103,7 +104,7 @@ def user_properties(settings: Settings) -> dict[str, Any]:
 
 
 def files_stamp(settings: Settings) -> list[object]:
-    """Changes when a secret's or a certificate's file is replaced. A client reads those only once."""
+    """A value that changes when a secret or certificate file is replaced. A client must then be rebuilt to read it."""
     kafka = settings.kafka
     located = [Path(path) for name, path in kafka.properties.items() if name.endswith(".location")]
     stamps: list[object] = []
@@ -167,7 +168,7 @@ def build_client(
     required: Mapping[str, object],
     defaults: Mapping[str, object] | None = None,
 ) -> T:
-    """The user's properties win over `defaults`, and `required` wins over both."""
+    """Builds a Kafka client. The user's properties override `defaults`, and `required` overrides both."""
     properties = client_properties(settings, required, defaults)
     try:
         return kind(properties)
@@ -180,6 +181,6 @@ def build_client(
 
 
 def half_poll_interval(settings: Settings) -> float:
-    """The longest that a member may keep the group waiting, in seconds."""
+    """Half of max.poll.interval.ms, in seconds: the longest that a sink may go without polling."""
     interval = settings.kafka.properties.get("max.poll.interval.ms", "")
     return (int(interval) if interval.isdigit() else 300_000) / 2000

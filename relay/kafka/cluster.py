@@ -1,4 +1,4 @@
-"""Questions about topics, offsets and groups. Each has a deadline."""
+"""Admin requests about topics, offsets and groups, each with a timeout."""
 
 import json
 import subprocess
@@ -35,6 +35,8 @@ _START_TIMEOUT = 5.0  # for an interpreter, on a busy machine
 
 @dataclass(frozen=True)
 class TopicInfo:
+    """A topic's metadata, or why it cannot be used."""
+
     id: str = ""
     partitions: int = 0
     leaderless: frozenset[int] = frozenset()
@@ -43,7 +45,10 @@ class TopicInfo:
 
 
 class Cluster:
-    """Safe to share between threads. A failed request raises KafkaUnavailable and renews the client."""
+    """Makes admin requests to Kafka.
+
+    Safe to share between threads. A failed request raises KafkaUnavailable, and the next one uses a new client.
+    """
 
     def __init__(self, settings: Settings, timeout: float = REQUEST_TIMEOUT) -> None:
         self.timeout = timeout
@@ -139,7 +144,7 @@ class Cluster:
     def offsets(
         self, partitions: Collection[Partition], spec: Any, *, committed: bool = False
     ) -> dict[Partition, int]:
-        """`spec` is an OffsetSpec. With `committed`, the end stops at the first open transaction."""
+        """Looks up an OffsetSpec in each partition. With `committed`, the end is the last stable offset."""
 
         def request(admin: AdminClient) -> dict[Partition, int]:
             futures = admin.list_offsets(
@@ -162,7 +167,11 @@ class Cluster:
         return self.offsets(partitions, OffsetSpec.latest(), committed=committed)
 
     def group_offsets(self, group: str, partitions: Collection[Partition]) -> dict[Partition, TopicPartition]:
-        """Asks through a consumer that never joins, which is safe in this process: see relay.kafka.coordinator."""
+        """A group's committed offsets.
+
+        Reads them with a consumer that never joins, because an admin client could abort the process: see
+        relay.kafka.coordinator.
+        """
         if not partitions:
             return {}
         required = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
@@ -182,12 +191,12 @@ def partitions_of(topics: Mapping[str, TopicInfo]) -> list[Partition]:
 
 
 def partition_columns(partitions: Collection[Partition]) -> dict[str, object]:
-    """As the two parallel arrays that a query takes."""
+    """The partitions as two parallel arrays, for a query's parameters."""
     return {"topics": [topic for topic, _ in partitions], "partitions": [number for _, number in partitions]}
 
 
 def compacted(cluster: Cluster, topics: Collection[str]) -> set[str]:
-    """A topic whose settings may not be read is taken to keep its records."""
+    """The topics with cleanup.policy=compact. One whose configuration may not be read counts as not compacted."""
 
     def request(admin: AdminClient) -> set[str]:
         asked = [ConfigResource(ResourceType.TOPIC, topic) for topic in topics]
@@ -211,7 +220,7 @@ def offsets_at(cluster: Cluster, ends: Mapping[Partition, int], moment: datetime
 
 
 def read_config(cluster: Cluster, kind: ResourceType, name: str) -> dict[str, str]:
-    """Has only "error" if the cluster refuses: the relay works without the right to ask."""
+    """A topic's or broker's configuration. If the cluster refuses the request, the only key is "error"."""
 
     def request(admin: AdminClient) -> dict[str, str]:
         [future] = admin.describe_configs(

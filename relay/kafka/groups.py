@@ -15,6 +15,8 @@ _SETTLED = ("STABLE", "EMPTY", "DEAD")
 
 @dataclass(frozen=True)
 class GroupProgress:
+    """One consumer group's assignment and committed offsets in one topic."""
+
     group: str
     members: int
     rebalancing: bool
@@ -22,11 +24,14 @@ class GroupProgress:
     offsets: Mapping[int, int]
 
     def behind(self, starts: Mapping[Partition, int], ends: Mapping[Partition, int]) -> int:
-        """Records that retention has removed can no longer be read late, so they do not count."""
+        """The group's lag up to `ends`. Records that retention has deleted do not count."""
         return sum(max(end - max(self.offsets.get(p[1], 0), starts[p]), 0) for p, end in ends.items())
 
     def has_taken_up(self, partitions: int) -> bool:
-        """A consumer that starts new partitions at their end loses what was written before it noticed them."""
+        """Whether the group has noticed all the partitions, or has none assigned.
+
+        A consumer that starts a new partition at its end loses what was written there before it noticed.
+        """
         if self.rebalancing:
             return False
         return not self.assigned or self.assigned | self.offsets.keys() >= set(range(partitions))
@@ -45,7 +50,7 @@ def group_names(cluster: Cluster) -> list[str]:
 def read_groups(
     cluster: Cluster, groups: list[str], topics: Collection[str]
 ) -> Iterator[list[tuple[str, GroupProgress]]]:
-    """Yields, for one round of requests at a time, each topic in which a group has an offset or an assignment."""
+    """Yields each group's progress in each of `topics` that it reads, as one list for each batch of requests."""
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         some = groups[start : start + _GROUPS_AT_ONCE]
         described, committed = cluster.ask_coordinator("describe_with_offsets", groups=some)
@@ -66,4 +71,5 @@ def _readers(
 
 
 def members_of(cluster: Cluster, group: str) -> int:
+    """The number of members that a group has now."""
     return int(cluster.ask_coordinator("describe", groups=[group])[group]["members"])

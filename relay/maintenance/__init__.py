@@ -1,1 +1,1 @@
-"""A daemon's loops that only tidy and watch."""
+"""A daemon's background loops: retention, and the watch for outbox rows that the publisher cannot see."""

@@ -1,4 +1,4 @@
-"""One database with its settings, and what it turns out to have: an outbox, sinks, or both."""
+"""A database connection that opens on first use, and the sinks that the database knows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,8 @@ from relay.postgres.queries import Queries
 
 
 class OffsetRow(NamedTuple):
+    """A sink's stored offset in one partition, as in the offsets table."""
+
     topic_id: str
     offset: int
     pruned_below: int
@@ -24,6 +26,8 @@ class OffsetRow(NamedTuple):
 
 @dataclass
 class KnownSink:
+    """A sink that the settings name, or that has stored offsets in the database."""
+
     name: str
     group: str
     settings: SinkSettings  # the defaults, for a sink that only the offsets table knows
@@ -42,7 +46,7 @@ def configured_sinks(settings: Settings) -> dict[str, KnownSink]:
 
 
 class LazyDatabase:
-    """Connects when first needed. `prefix` is how a command for this database begins."""
+    """A database and its settings. It connects on first use, and again after `close`."""
 
     def __init__(self, settings: Settings, *, no_timeout: bool = False) -> None:
         self.settings, self._no_timeout = settings, no_timeout
@@ -64,7 +68,7 @@ class LazyDatabase:
         return open_inbox(self.conn, self.settings)
 
     def sinks(self) -> dict[str, KnownSink]:
-        """Those in the settings, and any other that has stored an offset here."""
+        """The sinks in the settings, and any other that has stored an offset in this database."""
         sinks = configured_sinks(self.settings)
         for name, topic, partition, *stored in self.conn.run(self.queries["offsets"]):
             sink = sinks.setdefault(name, KnownSink(name, self.settings.group_of(name), SinkSettings()))
@@ -73,7 +77,7 @@ class LazyDatabase:
 
     @contextmanager
     def bounded(self, seconds: float | None = None) -> Iterator[Connection]:
-        """A transaction whose statements the server ends in time."""
+        """A transaction with a statement timeout of `seconds`, or else of database.timeout."""
         with self.conn.atomic(opening(seconds or self.settings.database.timeout)):
             yield self.conn
 

@@ -1,4 +1,4 @@
-"""What retention deletes, one small transaction at a time."""
+"""Deletes rows that are past their retention, one small transaction at a time."""
 
 import time
 from datetime import datetime, timedelta
@@ -26,15 +26,19 @@ _STALE_ENDS = 30.0
 
 
 class SinkBehind(Exception):
-    """The sink may yet meet a repeat of any id, so it keeps them all for now."""
+    """A sink has unread records, which could repeat any event id, so none of its dedup records may be deleted."""
 
 
 class Extent(NamedTuple):
+    """A table's pages, divided into ranges that are each pruned in one transaction."""
+
     ranges: range  # the first page of each
     identity: object  # changes when rows have moved between pages
 
 
 class SweepResult(NamedTuple):
+    """The rows deleted from one range of pages, and when to visit it again."""
+
     rows: int
     next_due: float | None  # seconds until another row of these pages is due
 
@@ -68,7 +72,11 @@ class Pruner:
         return Extent(range(0, pages, max(PAGES // partitions, 1)), identity)
 
     def sweep(self, first: int, pages: int, *, dry_run: bool = False) -> SweepResult:
-        """Raises LockNotAvailable if another transaction has a row, and SinkBehind for a sink that is."""
+        """Deletes the expired rows in a range of pages.
+
+        Raises LockNotAvailable if another transaction has locked one, and SinkBehind if their sink has unread
+        records.
+        """
         conn = self._db.conn
         cutoff = self._now() - timedelta(seconds=self.retention)
         where = {"first": f"({first},0)", "end": f"({first + pages},0)", "cutoff": cutoff}
@@ -85,7 +93,7 @@ class Pruner:
 
 
 class OutboxPruner(Pruner):
-    """Deletes an outbox's published rows, and counts them so that they are not taken for a loss."""
+    """Deletes an outbox's published rows, and counts them so that they are not reported as foreign deletes."""
 
     def __init__(self, db: LazyDatabase, outbox: Store, retention: float) -> None:
         self._outbox = outbox.name
@@ -100,7 +108,7 @@ class OutboxPruner(Pruner):
 
 
 def saga_pruner(db: LazyDatabase, retention: float) -> Pruner:
-    """Completed and compensated sagas. Their timelines follow by the foreign key, which takes no right."""
+    """A pruner of finished sagas. Their timelines are deleted by the foreign key, which needs no further right."""
     name = sql.Identifier(db.settings.database.schema_name, "saga_instance").as_string()
     table = require_table(db.conn, name, "sagas.retention", "Run `relay migrate`.")
     return Pruner(
@@ -109,14 +117,19 @@ def saga_pruner(db: LazyDatabase, retention: float) -> Pruner:
 
 
 class _EndOffsets(NamedTuple):
+    """The end offsets of a sink's partitions, and when they were read."""
+
     offsets: dict[Partition, tuple[str, int]]  # the topic's id, and the end
     database_time: datetime
     read_at: float
 
 
 class SinkPruner(Pruner):
-    """A busy sink is never exactly at the end. It is caught up as of the moment when the ends that it has since
-    passed were read, and ages count back from that moment."""
+    """Deletes a sink's old dedup records, as long as the sink is caught up.
+
+    A busy sink is never exactly at the end. So this reads the end offsets, waits until the sink has passed them,
+    and measures ages from the moment of that read.
+    """
 
     def __init__(self, db: LazyDatabase, sink: str, retention: float, cluster: Cluster) -> None:
         name = sql.Literal(sink)
@@ -161,14 +174,14 @@ class SinkPruner(Pruner):
 
     def _delete(self, where: dict[str, object]) -> int:
         conn = self._db.conn
-        # Looked at again under the lock, which a reset of the offsets also takes.
+        # Checked again under the lock on the offsets, because a reset may have moved them back.
         rows = conn.run(self._queries["lock_offsets"])
         self._require_caught_up({(topic, number): OffsetRow(*rest) for topic, number, *rest in rows})
         return int(conn.value(self._queries["forget"], **where))
 
 
 class IdempotencyKeyPruner:
-    """Idempotency keys, each of which carries its own expiry."""
+    """Deletes expired idempotency keys. Each key has its own expiry time."""
 
     name = "idempotency keys"
 
@@ -176,7 +189,7 @@ class IdempotencyKeyPruner:
         self._db, self._queries = db, Queries("maintenance/prune", schema=db.schema)
 
     def allowed(self) -> bool:
-        """A role that only publishes or only sinks need not have the right."""
+        """Whether the role may delete keys. One that only runs a publisher or a sink need not have that right."""
         table = sql.Identifier(self._db.settings.database.schema_name, "idempotency_keys").as_string()
         return bool(self._db.conn.value(self._queries["may_expire_keys"], table=table))
 

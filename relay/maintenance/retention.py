@@ -1,7 +1,7 @@
-"""Retention inside the daemon.
+"""The daemon's retention loops.
 
-A table is read once, at start. After that a range of pages is read again only when its oldest row falls due.
-A row written there later is younger than that visit, so one retention is the longest that a range is left.
+Each table is read whole once, at start. After that, a range of pages is read again when its oldest row expires, and
+at the latest after one retention period, which is the soonest that a row written since could expire.
 """
 
 import heapq
@@ -31,12 +31,12 @@ from relay.runtime.loop import Loop, Service
 
 log = structlog.get_logger()
 
-_PAUSE_FACTOR = 4  # times as long as the work before it
+_PAUSE_FACTOR = 4  # a pause lasts this many times as long as the work before it
 _IDLE = 1.0
 _EXTENT_INTERVAL = 30.0
 _KEY_INTERVAL = 60.0
 _REPORT_INTERVAL = 60.0
-# Pages with rows of every age are read at most this often in one retention.
+# A range of pages whose rows expire one by one is read at most this many times in a retention period.
 _MOST_VISITS = 20
 
 
@@ -76,6 +76,8 @@ class Schedule:
 
 
 class _PruningLoop:
+    """Prunes one table, and pauses between transactions so that it leaves the database mostly idle."""
+
     def __init__(self, name: str, settings: Settings, build: Callable[[LazyDatabase], Pruner]) -> None:
         self.name, self._db, self._build = name, LazyDatabase(settings), build
         self._schedule: Schedule | None = None
@@ -108,13 +110,13 @@ class _PruningLoop:
 
 
 class _IdempotencyKeyLoop:
-    """Holds a connection only while it works."""
+    """Deletes expired idempotency keys once a minute. It keeps no connection in between."""
 
     name = "retention-keys"
 
     def __init__(self, settings: Settings) -> None:
         self._db = LazyDatabase(settings)
-        # The other loops go first: they say what is wrong with the database, if anything is.
+        # Starts late, so that the main loops are the ones to report a database that is not set up.
         self._due = time.monotonic() + _IDLE
 
     def step(self) -> float:
@@ -135,6 +137,8 @@ class _IdempotencyKeyLoop:
 
 
 class RetentionService:
+    """The retention loops, as a service for the supervisor."""
+
     linger = 0.0
 
     def __init__(self, loops: list[Loop]) -> None:

@@ -1,4 +1,4 @@
-"""The daemon's watch for outbox rows that its publisher never sees: deleted ones, and hidden ones."""
+"""Watches for outbox rows that the publisher never sees: those deleted by others, or hidden by row security."""
 
 import shlex
 import time
@@ -27,7 +27,7 @@ class CannotDrain(RelayError):
 
 
 class _UnseenRowsLoop:
-    """Sets the two gauges and logs their warnings. Its loop and a drain take turns on one connection."""
+    """Measures deleted and hidden rows, and logs warnings. A lock lets a drain share its connection."""
 
     name = "outbox-watch"
 

@@ -14,7 +14,10 @@ from relay.postgres.queries import Queries
 
 
 class UndescribedOutbox(ConfigError):
-    """An outbox that the settings say nothing of, and that the defaults do not fit. Sinks can still be read."""
+    """The database has an outbox that the settings do not describe and the defaults do not fit.
+
+    A command can still read the database's sinks.
+    """
 
 
 class RelayDatabase(LazyDatabase):
@@ -35,7 +38,7 @@ class RelayDatabase(LazyDatabase):
 
     @cached_property
     def outbox(self) -> Store | None:
-        """None unless the settings describe one. A table that they name must be there."""
+        """The outbox that the settings describe, if any. Raises ConfigError if they name a missing table."""
         own = self.settings.outbox
         if not own.enabled:
             return None
@@ -62,7 +65,7 @@ class RelayDatabase(LazyDatabase):
         return shlex.join([*self._prefix, *words])
 
     def with_prefix(self, command: str) -> str:
-        """`command` starts with "relay"."""
+        """Rewrites a command that starts with "relay" so that it runs against this database."""
         return self.command() + command.removeprefix("relay")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What needs attention in a status, why, and the command that helps."""
+"""Turns the figures of `relay status` into findings: what needs attention, why, and the command that helps."""
 
 import shlex
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from relay.outbox.store import deletes
 
 @dataclass(frozen=True)
 class StatusFinding:
+    """One thing that needs attention. Its fields are keys of `relay status --json`."""
+
     kind: str
     subject: str
     why: str
@@ -86,7 +88,10 @@ def waiting_fix(db: RelayDatabase, topic: str, error: str) -> str:
 
 
 def start_command(db: RelayDatabase, sink: str) -> str:
-    """Never with --topic: a sink that was started without its handler would use up its events, unhandled."""
+    """The command that starts a sink.
+
+    It never uses --topic: a sink started without its settings has no handler, and would record events as done.
+    """
     command = db.command("sink", sink)
     if sink in db.settings.sinks:
         return command

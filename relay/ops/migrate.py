@@ -11,13 +11,13 @@ from relay.postgres.migrations import MigrationStep, migration_lock, migration_s
 
 
 def plan(conn: Connection | None, settings: Settings) -> list[MigrationStep]:
-    """Whole before any of it runs, so that a table that does not fit leaves the database untouched."""
+    """Lists every step before any runs, so that a table that does not fit leaves the database untouched."""
     outbox = outbox_steps(conn, settings) if settings.outbox.enabled else ()
     return [*migration_steps(conn, settings.database), *outbox, *inbox_steps(conn, settings)]
 
 
 def carry_out(settings: Settings) -> Iterator[str]:
-    """Yields each step's note once it is done."""
+    """Runs the steps, and yields each one's note once it is done."""
     with migration_lock(settings.database), connect(settings.database, no_timeout=True) as conn:
         for step in plan(conn, settings):
             step.run(conn)

@@ -1,4 +1,4 @@
-"""A sink's offsets, for an operator: where they are, and moving them while the sink is stopped."""
+"""Reads a sink's offsets, and resets them while the sink is stopped."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 
-# Forgetting a long history is one statement.
+# Long, because --reprocess deletes all the dedup records in one statement.
 _RESET_TIMEOUT = 86400
 _GROUP_IS_ACTIVE = (
     KafkaError.UNKNOWN_MEMBER_ID,
@@ -33,21 +33,21 @@ _GROUP_IS_ACTIVE = (
 
 @dataclass(frozen=True)
 class PartitionOffsets:
-    """Where a sink stands in one partition."""
+    """A sink's offsets in one partition, beside the partition's own. The fields are keys of the JSON output."""
 
     topic: str
     partition: int
     topic_id: str
     stored: int | None  # the database's offset, unless it is that of a deleted topic
     committed: int | None  # the group's offset in Kafka
-    next: int | None  # where the sink goes on; None if its `start` decides
+    next: int | None  # where the sink resumes; None if its `start` setting decides
     earliest: int
     latest: int
     pruned_below: int
     gap: str | None
     skipped: int = 0  # records that a jump of the group's offset passed over
     skipped_from: int | None = None
-    ignored: bool = False  # the group's offset is somebody else's, and does not count
+    ignored: bool = False  # the group's offset was committed by another program, and is ignored
 
     @property
     def key(self) -> Partition:
@@ -62,6 +62,8 @@ Moves = dict[PartitionOffsets, int]
 
 
 class SinkOffsets:
+    """Reads and resets one sink's offsets, in the database and in its consumer group."""
+
     def __init__(self, conn: Connection, settings: Settings, cluster: Cluster, sink: str) -> None:
         self._conn, self._settings, self._cluster, self._sink = conn, settings, cluster, sink
         self.group = settings.group_of(sink)
@@ -70,12 +72,12 @@ class SinkOffsets:
         self._queries = Queries("ops/offsets", schema=schema, sink=sql.Literal(sink), table=table)
 
     def topics(self) -> list[str]:
-        """The sink's own, or else those that it has read."""
+        """The topics in the sink's settings, or else those in which it has stored offsets."""
         own = self._settings.sinks.get(self._sink)
         return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
 
     def read_partitions(self, names: Collection[str]) -> tuple[list[PartitionOffsets], list[str]]:
-        """Also returns why any of the topics cannot be read."""
+        """Returns the offsets in each partition of these topics, and an error for each topic that cannot be read."""
         cluster, stored = self._cluster, self._offsets.stored(self._conn)
         topics = cluster.describe(names)
         partitions = partitions_of(topics)
@@ -155,7 +157,7 @@ class SinkOffsets:
         return count, unprocessed
 
     def reset(self, moves: Moves, *, reprocess: bool, reason: str | None) -> int:
-        """Returns how many event ids it forgot."""
+        """Moves the offsets, and returns how many dedup records it deleted."""
         conn, database, forgotten = self._conn, self._settings.database, 0
         with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
             conn.run(sink_queries(self._settings, self._sink)["take_positioning_turn"])
@@ -179,7 +181,10 @@ class SinkOffsets:
         return forgotten
 
     def _commit_to_group(self, moves: Moves) -> None:
-        """Kafka refuses this while the group has a member. It is marked, so it counts only if we commit too."""
+        """Commits the new offsets to the consumer group, which Kafka refuses while the group has a member.
+
+        They carry the relay's mark, so a sink ignores them if the database's transaction then fails to commit.
+        """
         offsets = [(*part.key, offset, MARK) for part, offset in moves.items()]
         for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
             if code in _GROUP_IS_ACTIVE:

@@ -1,4 +1,7 @@
-"""Parked and held events of both directions. A retry is only asked for here: a daemon does it."""
+"""Finds, retries, corrects and discards parked and held events, in outboxes and in sinks.
+
+A retry only makes the hold due. A running daemon then tries the event.
+"""
 
 import codecs
 import shlex
@@ -56,7 +59,7 @@ class Entry:
 
     @property
     def fix(self) -> str | None:
-        """The command that frees the aggregate, once the cause is mended."""
+        """The command that retries the event which blocks this aggregate."""
         if self.error is None:
             return None
         place = ["--sink", self.name] if self.side == "sink" else ["--outbox"]
@@ -75,7 +78,7 @@ class Entry:
 
 
 class Parked:
-    """Finds events in holds, and retries, corrects or discards them, a group in each statement."""
+    """The parked and held events of one database. Each statement acts on a group of them."""
 
     def __init__(self, conn: Connection, settings: Settings) -> None:
         require_migrated(conn, settings.database)
@@ -93,7 +96,7 @@ class Parked:
         sink: str | None = None,
         outbox: bool = False,
     ) -> list[Entry]:
-        """With neither `sink` nor `outbox`, looks in both directions."""
+        """Lists the events that match. With neither `sink` nor `outbox`, looks in both."""
         conn, filters = self._conn, {"ids": list(ids) or None, "aggregate": aggregate}
         rows: list[Any] = []
         if outbox or sink is None:
@@ -121,7 +124,7 @@ class Parked:
         return self.contents([entry]).get(entry)
 
     def retry(self, entries: Sequence[Entry]) -> int:
-        """Returns how many were still there."""
+        """Makes the events' holds due now. Returns how many still existed."""
         count = 0
         for group in _groups(entries):
             with self._conn.atomic(self._begin):
@@ -141,7 +144,7 @@ class Parked:
             return True
 
     def discard(self, entries: Sequence[Entry], reason: str | None) -> int:
-        """Returns how many were still there."""
+        """Moves the events to the audit log. Returns how many still existed."""
         count = 0
         for group in self._own_groups(entries):
             with self._conn.atomic(self._begin):
@@ -163,7 +166,10 @@ class Parked:
         return {"name": name, "holds": [hold for hold, _ in found], "ctids": [ctid for _, ctid in found]}
 
     def _discard(self, group: list[Entry]) -> None:
-        """Asks again which events head their holds: one that was held when it was found may do so by now."""
+        """Removes the events.
+
+        It checks again which are first in their holds, as that may have changed since `find`.
+        """
         conn, addresses = self._conn, _addresses(group)
         if group[0].side == "sink":
             headed = [hold for (hold,) in conn.run(self._queries["discard_in_sink"], **addresses)]
@@ -219,7 +225,7 @@ class Parked:
         return f"{table.schema}.{table.name}" if table else None
 
     def _own_groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-        """Refuses the events of another outbox, and opens this one, before the first transaction."""
+        """Groups the events for transactions. Raises if one is in an outbox that the settings do not describe."""
         for name in {entry.name for entry in entries if entry.side == "outbox"}:
             if name != self._described or name != self._outbox.name:
                 raise RelayError(
@@ -237,9 +243,10 @@ class Parked:
 
 
 def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """A transaction's worth at a time: of one lane or one sink, with holds in the order that a batch locks them.
+    """Splits events into one group for each transaction: of one lane or sink, in the order that a batch locks
+    holds.
 
-    Held events come first: once their parked event is gone, a daemon may carry them.
+    Held events come first, because a daemon may release them as soon as their parked event is gone.
     """
     ordered = sorted(entries, key=lambda e: (e.side, e.name, e.lane or 0, e.hold, e.state != "held"))
     for _, same in groupby(ordered, key=lambda e: (e.side, e.name, e.lane)):
@@ -248,7 +255,7 @@ def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 
 
 def _quote(word: str) -> str:
-    """For a shell, with nothing in it that a terminal would act on."""
+    """Quotes a word for a shell, and escapes characters that a terminal would act on."""
     if word.isprintable():
         return shlex.quote(word)
     plain = (

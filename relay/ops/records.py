@@ -22,7 +22,7 @@ def scan_events(settings: Settings, stretches: Stretches) -> Generator[Received,
 
 
 def as_read_by(sink: SinkSettings, record: Received) -> Received:
-    """A sink's settings may take the id or the aggregate from elsewhere in the record."""
+    """The event as this sink reads it. Its settings may take the id or the aggregate from elsewhere in the record."""
     if not (sink.event_id or sink.aggregate_id or sink.format == "connect"):
         return record
     position = (record.topic, record.partition, record.offset, record.timestamp)

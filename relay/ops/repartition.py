@@ -42,11 +42,14 @@ _STREAMS_SUFFIXES = ("-changelog", "-repartition")
 
 
 class _NotYet(Exception):
-    """Its message completes "waiting for"."""
+    """A step must be tried again later. The message completes the phrase "waiting for"."""
 
 
 class Repartition:
-    """Making one changes nothing. It raises RelayError if the topic cannot be repartitioned."""
+    """One move of a topic's pin.
+
+    The constructor changes nothing, and raises RelayError if the topic cannot be repartitioned.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class Repartition:
         self.grows = self.target > self.state.partitions
 
     def run(self, timeout: float, note: Callable[[str], None]) -> None:
-        """`note` is told what is being waited for. Unless this returns, the pin is as it was."""
+        """Moves the pin, and tells `note` what it is waiting for. If it raises, the pin is unchanged."""
         self._deadline, self._note = time.monotonic() + timeout, note
         # Pinned before it grows, or a first publish in between would move the keys of earlier producers.
         before = self._routes.pins(self._conn, [self._topic])
@@ -116,7 +119,10 @@ class Repartition:
                 self._conn.run(self._queries["resume"], topic=self._topic, until=self._paused_until)
 
     def cancel(self) -> None:
-        """For a signal handler. An exception from one could leave the connection unable to end the pause."""
+        """Makes `run` stop at its next wait.
+
+        A signal handler calls this instead of raising, which could leave the connection unable to end the pause.
+        """
         self._cancelled = True
 
     def _wait(self, attempt: Callable[[], T]) -> T:
@@ -170,7 +176,10 @@ class Repartition:
                 ) from None
 
     def _wait_for_groups(self, behind: Callable[[GroupProgress], int]) -> list[str]:
-        """Polls only the groups that are not ready, but ends on a look at all of them."""
+        """Waits until every group is ready, and returns their names.
+
+        It polls only the groups that were not ready, and then checks all of them once more.
+        """
         unready: dict[str, str] = {}
 
         def look_at(groups: list[str]) -> list[str]:
@@ -224,7 +233,7 @@ class Repartition:
     def _switch(self, info: TopicInfo, detail: dict[str, object]) -> None:
         conn, topic = self._conn, self._topic
         with conn.atomic(self._begin):
-            # Or the pause could end, and a batch leave under the old pin, between the check and the commit.
+            # Without these locks the pause could end before the commit, and a batch be sent under the old pin.
             conn.run(self._queries["lock_all_lanes"])
             old = self._routes.pins(conn, [topic])[topic].partitions
             mine = {"topic": topic, "topic_id": info.id, "until": self._paused_until}

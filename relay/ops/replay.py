@@ -29,6 +29,8 @@ _SAMPLE = 10
 
 @dataclass
 class Plan:
+    """What a replay would send again. Its fields are keys of `relay replay --json`."""
+
     outbox: str
     events: int = 0
     topics: dict[str, int] = field(default_factory=dict)
@@ -38,7 +40,10 @@ class Plan:
 
 
 class Replay:
-    """The chosen rows are listed once, into a file, so that memory stays bounded and no snapshot stays open."""
+    """Plans and runs the replay of a selection of rows.
+
+    The rows are listed once, into a file, so that memory stays bounded and no snapshot stays open.
+    """
 
     def __init__(self, db: RelayDatabase, selection: Selection) -> None:
         if (outbox := db.outbox) is None:
@@ -58,7 +63,7 @@ class Replay:
         self._file.close()
 
     def plan(self, databases: Sequence[RelayDatabase]) -> Plan:
-        """Lists the rows, and asks each database's sinks whether they would still know them."""
+        """Lists the rows, and warns of each sink that may have pruned their ids and would apply them again."""
         plan = Plan(self._outbox.name)
         unfound, unordered = set(self._selection.ids), 0
         for row in self._history.published(self._selection):

@@ -1,4 +1,4 @@
-"""What a sink has done with given events."""
+"""Looks events up in a sink's inbox and holds."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -10,7 +10,9 @@ from relay.postgres.queries import Queries, compose
 
 
 class SinkEntry(NamedTuple):
-    state: str  # applied, stored, held (which takes in parked) or discarded
+    """A sink's record of one event."""
+
+    state: str  # applied, stored, held (which includes parked) or discarded
     at: datetime | None
     aggregate_id: str | None
     event_type: str | None
@@ -26,6 +28,7 @@ def _queries(db: RelayDatabase) -> Queries:
 
 
 def find_in_sink(db: RelayDatabase, sink: str, ids: Sequence[str]) -> dict[str, SinkEntry]:
+    """The sink's record of each of these event ids that it has."""
     query = _queries(db)["by_ids"]
     with db.bounded() as conn:
         return {id: SinkEntry(*rest) for id, *rest in conn.run(query, sink=sink, ids=texts(ids))}
@@ -34,7 +37,7 @@ def find_in_sink(db: RelayDatabase, sink: str, ids: Sequence[str]) -> dict[str, 
 def ids_of_aggregate(
     db: RelayDatabase, sink: str, keys: Sequence[str], limit: int, seconds: float
 ) -> list[str]:
-    """The newest `limit`, oldest first. `keys` are the forms that the aggregate's id may have."""
+    """An aggregate's newest `limit` event ids, oldest first. `keys` are the forms that its id may have."""
     query = _queries(db)["ids_of_aggregate"]
     with db.bounded(seconds) as conn:
         return [id for (id,) in conn.run(query, sink=sink, keys=texts(keys), limit=limit)][::-1]

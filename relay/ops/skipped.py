@@ -1,4 +1,4 @@
-"""What `relay status` says of records that a jump of a group's offsets passed over."""
+"""Reports the records that a sink skipped because its group's offset was moved forward."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

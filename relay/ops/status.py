@@ -22,6 +22,8 @@ from relay.postgres.queries import Queries
 
 @dataclass
 class OutboxStatus:
+    """An outbox's backlog and holds."""
+
     name: str
     backlog: int
     oldest_age: float | None  # None if the table has no creation time
@@ -34,7 +36,7 @@ class OutboxStatus:
 
 @dataclass
 class StoppedAggregates:
-    """Aggregates whose events stay in an outbox, for one reason."""
+    """The aggregates whose events stay in an outbox for the same reason: parked, locked, or waiting for a topic."""
 
     outbox: str
     state: str
@@ -47,6 +49,8 @@ class StoppedAggregates:
 
 @dataclass
 class PinStatus:
+    """A topic's pinned partition count, beside its real one."""
+
     topic: str
     pinned: int
     paused: bool
@@ -56,6 +60,8 @@ class PinStatus:
 
 @dataclass
 class PartitionStatus:
+    """A sink's offset and lag in one partition."""
+
     topic: str
     partition: int
     offset: int | None
@@ -66,6 +72,8 @@ class PartitionStatus:
 
 @dataclass
 class SinkStatus:
+    """A sink's members, lag and holds."""
+
     name: str
     group: str
     topics: list[str]
@@ -85,6 +93,8 @@ class SinkStatus:
 
 @dataclass
 class SagaStatus:
+    """The unfinished sagas of one definition, counted by state."""
+
     name: str
     running: int
     compensating: int
@@ -96,7 +106,11 @@ class SagaStatus:
 
 @dataclass
 class Status:
-    """What could not be measured is None, and `unreached` says why."""
+    """Everything that `relay status` measures.
+
+    Its fields, and those of its parts, are keys of the JSON output. A figure that could not be measured is None,
+    and `unreached` says why.
+    """
 
     database: str
     outbox: OutboxStatus | None = None
@@ -190,7 +204,7 @@ def _read_lag(
     *,
     has_offsets: bool,
 ) -> None:
-    """Without the database's offsets it goes by the group's, which trail them a little."""
+    """Fills in a sink's lag and gaps. If the database is down it uses the group's offsets, which trail a little."""
     shown.members = members_of(cluster, sink.group)
     shown.topic_errors = [info.error for info in topics.values() if info.error]
     shown.topic_errors += [

@@ -15,6 +15,8 @@ from relay.postgres.migrations import require_migrated
 
 @dataclass(frozen=True)
 class GroupState:
+    """A consumer group that reads a topic, and its lag there."""
+
     group: str
     members: int
     assigned_partitions: int
@@ -23,6 +25,8 @@ class GroupState:
 
 @dataclass(frozen=True)
 class TopicState:
+    """A topic's partitions, pin and consumer groups."""
+
     topic: str
     partitions: int | None
     pinned: int | None  # None before the first publish, also to a topic that was created again
@@ -40,7 +44,7 @@ class TopicState:
 def describe_topics(
     conn: Connection, settings: Settings, cluster: Cluster, names: Collection[str] = ()
 ) -> list[TopicState]:
-    """Without `names`, every topic that has a pin."""
+    """Describes the named topics, or else every topic that has a pin."""
     for name in names:
         if not is_legal_topic(name):
             raise RelayError(f"{name[:300]!a} is not a topic: {TOPIC_RULE}.")

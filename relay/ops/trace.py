@@ -31,6 +31,8 @@ _MOST_POSITIONS = 20
 
 @dataclass
 class Trace:
+    """The result of a search. Its fields are keys of `relay trace --json`."""
+
     term: str
     events: list[TracedEvent] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -38,7 +40,10 @@ class Trace:
 
 
 class Tracer:
-    """`seconds` bounds each search that no index serves, and `limit` the events shown: the newest."""
+    """Searches databases and Kafka for an event id or an aggregate id.
+
+    `seconds` bounds each search that no index serves. Only the newest `limit` events are kept.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class Tracer:
         self._searched_whole = False
 
     def run(self) -> Trace:
-        """Goes the way that events go, so one that moves meanwhile is found further on, and never lost."""
+        """Searches outboxes, topics and sinks in that order, so an event that moves meanwhile is still found."""
         trace = self._trace
         for db in self._databases:
             with noting_unreachable(db.name, trace.unreached):
@@ -127,12 +132,12 @@ class Tracer:
             self._events.setdefault(id, TracedEvent(id, kind, aggregate, topic, outbox=status))
 
     def _keys_of(self, aggregate: str) -> set[bytes]:
-        """Under each outbox's `key_format`."""
+        """The record keys that an aggregate has under each outbox's `key_format`."""
         plain = aggregate.encode()
         return {plain, *filter(None, (convert(plain) for convert in self._key_converters))}
 
     def _from_sink(self, db: RelayDatabase, sink: KnownSink) -> None:
-        """For events that no outbox has any more."""
+        """Finds events through a sink, for when no outbox has them any more."""
         found = find_in_sink(db, sink.name, [self._term])
         if not found and self._term not in self._events:
             try:

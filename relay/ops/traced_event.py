@@ -1,4 +1,4 @@
-"""One event's way, as `relay trace` shows it."""
+"""What `relay trace` finds out about one event. The fields are keys of its JSON."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -6,7 +6,7 @@ from datetime import datetime
 
 @dataclass
 class EventStatus:
-    """The event's state in an outbox or a sink."""
+    """An event's state in one outbox or one sink."""
 
     database: str
     name: str
@@ -21,6 +21,8 @@ class EventStatus:
 
 @dataclass(frozen=True)
 class RecordPosition:
+    """Where a record of the event is in Kafka, and its timestamp."""
+
     topic: str
     partition: int
     offset: int
@@ -29,6 +31,8 @@ class RecordPosition:
 
 @dataclass(frozen=True)
 class Blocker:
+    """What keeps an event from going further, and the command that helps."""
+
     where: str
     why: str
     fix: str
@@ -36,6 +40,8 @@ class Blocker:
 
 @dataclass
 class TracedEvent:
+    """One event, with its state in the outbox, in Kafka and in each sink."""
+
     event_id: str
     event_type: str | None
     aggregate_id: str | None
@@ -48,7 +54,7 @@ class TracedEvent:
     blockers: list[Blocker] = field(default_factory=list)
 
     def sort_key(self) -> tuple[float, ...]:
-        """Outbox order where it is known, else the topic's. An event with neither comes first."""
+        """Sorts by outbox order where it is known, else by topic order. An event with neither comes first."""
         first = self.records[0] if self.records else None
         sequence = -float("inf") if self.sequence is None else self.sequence
         return (sequence, first.at.timestamp(), first.offset) if first else (sequence, 0, 0)

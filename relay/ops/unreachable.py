@@ -13,13 +13,15 @@ from relay.ops.database import UndescribedOutbox
 
 @dataclass(frozen=True)
 class Unreachable:
+    """A server that a command could not read, and why."""
+
     server: str
     error: str
 
 
 @contextmanager
 def noting_unreachable(server: str, unreached: list[Unreachable]) -> Iterator[None]:
-    """Notes a server that fails, so that the caller can go on without it."""
+    """Catches a server's failure and adds it to `unreached`, so that the caller can go on without it."""
     try:
         yield
     except (

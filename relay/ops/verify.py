@@ -1,7 +1,7 @@
 """Reconciles outboxes, topics and sinks in a temporary SQLite file, so that memory stays bounded.
 
 The order of the reads keeps events in flight from looking lost. A row that is marked published was in Kafka
-before the topics' ends are read, and a record below a sink's stored offset was taken before it is looked up.
+before the topics' ends are read, and a record below a sink's stored offset was applied before it is looked up.
 """
 
 import sqlite3
@@ -35,14 +35,16 @@ _FAULTS = {
     "missing_in_topic": ("missing", "sequence {} is marked published, and no record has its id"),
     "repeated_in_topic": ("repeated", "{} records have its id, the first at {}@{}"),
     "disorder_in_topic": ("out_of_order", "sequence {} first appears at {}@{}, after sequence {}"),
-    "missing_in_sink": ("missing", "the sink is past {}@{}, and has no trace of it"),
-    "repeated_in_sink": ("repeated", "taken again at {}@{}, after its id from offset {} was pruned"),
-    "disorder_in_sink": ("out_of_order", "{}@{} was taken after offset {} of the same aggregate"),
+    "missing_in_sink": ("missing", "the sink is past {}@{}, and has no record of it"),
+    "repeated_in_sink": ("repeated", "applied again at {}@{}, after its id from offset {} was pruned"),
+    "disorder_in_sink": ("out_of_order", "{}@{} was applied after offset {} of the same aggregate"),
 }
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The time range and topics to verify."""
+
     since: datetime | None = None
     until: datetime | None = None
     topics: Sequence[str] = ()
@@ -50,6 +52,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Fault:
+    """One event that is missing, repeated or out of order."""
+
     topic: str
     event_id: str
     aggregate_id: str | None
@@ -58,7 +62,7 @@ class Fault:
 
 @dataclass
 class Faults:
-    """Those of one kind in one place. `listed` stops at the limit, and `count` does not."""
+    """The faults of one kind in the topics or in one sink. `listed` stops at the limit, and `count` does not."""
 
     kind: str
     where: str
@@ -69,6 +73,8 @@ class Faults:
 
 @dataclass
 class SinkCounts:
+    """A sink's events, counted by what became of them."""
+
     database: str
     name: str
     events: dict[str, int]
@@ -76,6 +82,8 @@ class SinkCounts:
 
 @dataclass
 class Reconciliation:
+    """The result of a verification. Its fields are keys of `relay verify --json`."""
+
     published: int = 0
     pending: int = 0
     in_topics: int = 0
@@ -92,6 +100,8 @@ class Reconciliation:
 
 
 class Verifier:
+    """Copies event ids from outboxes, topics and sinks into SQLite, and compares them there."""
+
     def __init__(
         self,
         databases: Sequence[RelayDatabase],

@@ -26,6 +26,8 @@ class Packed:
 
 
 class PackedDumper(Dumper):
+    """Lets psycopg send a `Packed` array as it is."""
+
     format = Format.BINARY
 
     def dump(self, obj: Packed) -> bytes:

@@ -1,3 +1,5 @@
+"""Writes operators' actions to the audit table."""
+
 import getpass
 import os
 import socket
@@ -19,7 +21,7 @@ def record(
     reason: str | None,
     detail: object,
 ) -> None:
-    """Call it in the transaction that does what it records."""
+    """Adds a row to the audit table. Call it in the transaction that does what it records."""
     conn.run(
         Queries("postgres/schema", schema=schema_of(settings))["audit"],
         actor=actor(),

@@ -16,6 +16,8 @@ _SCHEMA = Queries("postgres/schema")
 
 @dataclass(frozen=True)
 class Column:
+    """A column's name, type and constraints."""
+
     name: str
     type: str  # without length or precision, and past any domain
     exact_type: str = ""
@@ -48,6 +50,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """A table and its columns. Its `oid` is 0 if it has yet to be created."""
+
     schema: str
     name: str
     columns: dict[str, Column]
@@ -62,7 +66,7 @@ class Table:
         return self.identifier.as_string()
 
     def sequence_for(self, column: str) -> sql.Identifier:
-        """Within the 63 bytes of a name."""
+        """A name for a column's sequence, shortened to PostgreSQL's limit of 63 bytes."""
         stem = self.name.encode()[: 58 - len(column)].decode(errors="ignore")
         return sql.Identifier(self.schema, f"{stem}_{column}_seq")
 
@@ -96,7 +100,7 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
 
 
 def find_table(conn: Connection, name: str, setting: str) -> Table | None:
-    """Needs no right on the table's schema, so that `relay doctor` can print the missing ones."""
+    """The table, or None. This needs no right on its schema, so that `relay doctor` can print the missing rights."""
     qualify(conn, name, setting)
     found = conn.run(_SCHEMA["table"], table=name).fetchone()
     if found is None:
@@ -119,7 +123,7 @@ def has_unique_key(conn: Connection, table: Table, columns: list[str]) -> bool:
 
 
 def index_is_valid(conn: Connection, schema: str, name: str) -> bool | None:
-    """None if there is no such index."""
+    """Whether an index's build has finished, or None if there is no such index."""
     valid: bool | None = conn.value(_SCHEMA["index_is_valid"], schema=schema, name=name)
     return valid
 

@@ -39,11 +39,14 @@ _BAD_OPTION = re.compile(r"(invalid (\"?\w+\"? value:|integer value)|bad value f
 
 
 class Connection(psycopg.Connection[TupleRow]):
-    """Gives up on a server that stays silent for `deadline` seconds, which TCP alone may never do."""
+    """A psycopg connection with a deadline.
+
+    It gives up on a server that stays silent for `deadline` seconds, which TCP alone may never do.
+    """
 
     deadline: float | None = None
     last_error: psycopg.Error | None = None
-    # While set, nothing runs outside a transaction: a handler that ended the batch cannot write on its own.
+    # Set while a handler has the connection. It may then neither end the transaction nor run outside it.
     lent = False
     # When the server last answered, or None while it is being waited for.
     idle_since: float | None = None
@@ -65,7 +68,7 @@ class Connection(psycopg.Connection[TupleRow]):
             self.idle_since = time.monotonic()
 
     def cut_off(self) -> None:
-        """From another thread: ends the session, whatever the connection's own thread is doing."""
+        """Ends the session from another thread, whatever the connection's own thread is doing."""
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.pgconn.socket)) as channel:
             channel.shutdown(socket.SHUT_RDWR)
 
@@ -92,7 +95,7 @@ class Connection(psycopg.Connection[TupleRow]):
         return Pipeline(self)
 
     def is_direct(self) -> bool:
-        """Only then may statements be prepared. A pooler reports a pid of its own."""
+        """Whether no pooler is in between, so that statements may be prepared. A pooler reports a pid of its own."""
         return bool(self.value(SESSION["backend"]) == self.info.backend_pid)
 
     def run(self, query: bytes, /, **parameters: object) -> psycopg.Cursor[TupleRow]:
@@ -105,7 +108,10 @@ class Connection(psycopg.Connection[TupleRow]):
 
     @contextmanager
     def atomic(self, begin: bytes | None) -> Iterator[None]:
-        """`begin` comes from `opening`, or is None if the body sends it. Raises unless it commits."""
+        """A transaction that raises unless it commits.
+
+        `begin` comes from `opening`, or is None if the body sends it.
+        """
         try:
             if begin:
                 self.run(begin)
@@ -132,7 +138,10 @@ def opening(timeout: float, *, idle: float = 0, lock: float = 0, index_plans: bo
 
 
 def connect(settings: DatabaseSettings, *, no_timeout: bool = False) -> Connection:
-    """Reads the secrets afresh. A `no_timeout` connection waits for a statement however long it takes."""
+    """Connects, reading the secrets again.
+
+    With `no_timeout`, the client waits for a statement however long it takes.
+    """
     parameters: dict[str, Any] = {**_DEFAULTS, **connection_parameters(settings), "client_encoding": "UTF8"}
     # Prepared statements break behind older poolers: see `is_direct`.
     try:

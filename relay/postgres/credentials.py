@@ -16,6 +16,7 @@ _URL_FORM = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
 
 
 def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
+    """libpq's parameters for these settings. It reads the secret files, and runs the password command, each time."""
     if settings.url:
         parameters = parse_url(settings.url.get_secret_value())
     elif settings.url_file:
@@ -40,7 +41,7 @@ def connection_parameters(settings: DatabaseSettings) -> dict[str, Any]:
 
 
 def parse_url(url: str) -> dict[str, Any]:
-    """Never quotes the URL: in a malformed one, any part may be a piece of the password."""
+    """Parses a database URL. Its error never quotes the URL: in a malformed one, any part may be the password."""
     refusal = ConfigError(
         "database.url is not a PostgreSQL URL.",
         setting="database.url",
@@ -65,7 +66,7 @@ def parse_url(url: str) -> dict[str, Any]:
 
 
 def _password_from(command: str) -> str:
-    """Neither the command nor its output is quoted: both may hold secrets."""
+    """Runs the password command. Errors quote neither it nor its output, as both may hold secrets."""
     setting = "database.password_command"
     try:
         arguments = shlex.split(command) or [""]

@@ -1,4 +1,4 @@
-"""Sorts PostgreSQL's errors by what they say about the event in hand."""
+"""Classifies PostgreSQL's errors: caused by the event, by an outage, or possibly by either."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import psycopg
 
 from relay.errors import Unavailable
 
-# SQLSTATE classes and codes that usually say nothing about the event in hand.
+# SQLSTATE classes and codes that usually mean an outage, whatever the event.
 _OUTAGE_STATES = (
     "08",  # connection
     "25006",  # read-only server
@@ -26,7 +26,7 @@ _OUTAGE_STATES = (
     "HV",  # foreign servers
     "XX",  # corruption
 )
-# Any of these may be one event's or everyone's, so trying other events has to decide.
+# These may come from one event or from an outage. Only trying other events can tell.
 _DOUBTFUL_STATES = (*_OUTAGE_STATES, "0A", "38", "39", "42", "55", "72", "F0")
 # Among those, the ones that pass without a change to the event: a server, a lock, space, a right or a table.
 _TEMPORARY_STATES = (
@@ -44,7 +44,7 @@ _TEMPORARY_STATES = (
     "58",
     "HV",
 )
-# Where in PostgreSQL a policy or a function refuses one row, whatever the code.
+# PostgreSQL's C functions that report a row refused by a policy or by RAISE, whatever the SQLSTATE.
 _REFUSING_FUNCTIONS = ("ExecWithCheckOptions", "exec_stmt_raise")
 
 
@@ -71,7 +71,7 @@ def sqlstate_of(error: BaseException) -> str | None:
 
 
 def _is_among(error: BaseException, states: tuple[str, ...]) -> bool:
-    """`Unavailable` and a connection that failed are among any."""
+    """Whether the error has one of these SQLSTATEs. `Unavailable` and a failed connection always match."""
     cause = _root_of(error)
     if isinstance(cause, psycopg.Error) and cause.sqlstate:
         return cause.sqlstate.startswith(states)
@@ -79,7 +79,7 @@ def _is_among(error: BaseException, states: tuple[str, ...]) -> bool:
 
 
 def _root_of(error: BaseException) -> BaseException | None:
-    """Looks through the wrappers that ORMs and handlers put around an error."""
+    """The database error or `Unavailable` behind the wrappers that ORMs and handlers put around it."""
     return next((cause for cause in _causes(error) if isinstance(cause, Unavailable | psycopg.Error)), None)
 
 

@@ -20,7 +20,10 @@ _LOCK_ATTEMPTS = 60
 
 @dataclass(frozen=True)
 class MigrationStep:
-    """A note on what is done, and the statements that do it. Each step can be interrupted and planned anew."""
+    """One step of `relay migrate`: its statements, and a note for the user.
+
+    If a step is interrupted, the next run plans it again.
+    """
 
     note: str
     statements: tuple[sql.Composable, ...] = ()
@@ -65,7 +68,7 @@ def applied_versions(conn: Connection, settings: DatabaseSettings) -> set[int]:
 
 
 def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
-    """A schema that is ahead of this release is fine: migrations only add."""
+    """Raises ConfigError if a migration is missing. A newer schema is accepted, because migrations only add."""
     try:
         missing = _migrations().keys() - applied_versions(conn, settings)
     except psycopg.errors.InsufficientPrivilege as error:
@@ -79,7 +82,7 @@ def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
 
 
 def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[MigrationStep]:
-    """Without a connection, plans for an empty database."""
+    """The steps that apply the missing migrations. Without a connection, plans for an empty database."""
     schema = schema_of(settings)
     [(has_schema, has_ledger)] = (
         conn.run(Queries("postgres/schema")["state"], schema=settings.schema_name)
@@ -106,7 +109,7 @@ def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iter
 
 
 def index_name(purpose: str, table: str, definition: sql.Composable) -> str:
-    """Changes with the definition, so that an index built for other settings is never taken for ours."""
+    """An index's name. It has a hash of the definition, so an index built for other settings has another name."""
     return f"relay_{purpose}_{zlib.crc32((table + definition.as_string()).encode()):08x}"
 
 
@@ -144,7 +147,7 @@ def index_steps(
 
 @contextmanager
 def migration_lock(settings: DatabaseSettings) -> Iterator[None]:
-    """One `migrate` at a time. The lock has its own connection, since index builds need no transaction."""
+    """Lets one `migrate` run at a time. The lock has its own connection, as index builds run outside a transaction."""
     queries = Queries("postgres/schema")
     with connect(settings) as conn, conn.atomic(queries["begin_lock"]):
         while not conn.value(queries["try_lock"]):

@@ -22,12 +22,12 @@ def _templates(file: str) -> dict[str, str]:
 
 
 def compose(template: str, **fragments: sql.Composable) -> sql.Composed:
-    """For the project's own SQL only: user text goes in through `fragments`."""
+    """Fills in a template of the project's own SQL. User text must go in through `fragments`."""
     return sql.SQL(template).format(**fragments)
 
 
 def verbatim(text: str) -> sql.Composable:
-    """For SQL that the server itself wrote, such as a type's name or a column's default."""
+    """Wraps SQL that the server itself wrote, such as a type's name or a column's default."""
     return sql.SQL(text)
 
 

@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz. They answer from memory."""
+"""Serves /metrics, /healthz and /readyz from memory, without asking PostgreSQL or Kafka."""
 
 import socket
 import sys

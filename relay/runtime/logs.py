@@ -1,3 +1,5 @@
+"""Sets up structured logging, which leaves out secrets and row data."""
+
 import logging
 import os
 import re
@@ -46,7 +48,7 @@ def configure_logging(settings: Settings) -> None:
 
 
 def _format_exception(_logger: WrappedLogger, _method: str, entry: EventDict) -> EventDict:
-    """Without local variables, which can hold secrets and payloads."""
+    """Adds the traceback, without local variables, which can hold secrets and payloads."""
     info = entry.pop("exc_info", None)
     error = sys.exception() if info is True else info[1] if isinstance(info, tuple) else info
     if isinstance(error, BaseException):
@@ -55,7 +57,10 @@ def _format_exception(_logger: WrappedLogger, _method: str, entry: EventDict) ->
 
 
 def _leave_out_row_data(_logger: WrappedLogger, _method: str, entry: EventDict) -> EventDict:
-    """The whole error stays with its event, in the database. One that ends the daemon is about the settings."""
+    """Removes row data from logged errors; the database keeps the whole text with the event.
+
+    An error that ends the daemon is left whole, because it is about the settings.
+    """
     for key in _ERROR_FIELDS if "exit_code" not in entry else ():
         if isinstance(entry.get(key), str):
             entry[key] = without_row_data(entry[key])
@@ -67,5 +72,5 @@ def _escape_controls(_logger: WrappedLogger, _method: str, entry: EventDict) -> 
 
 
 def printable(text: str) -> str:
-    """Text from events must not steer a terminal."""
+    """Escapes control characters, so that text from events cannot control a terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

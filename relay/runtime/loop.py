@@ -22,7 +22,7 @@ _ROTATION_TIME = 10.0
 
 
 class Loop(Protocol):
-    """Runs on a thread of its own. `close` follows the last step, on that thread."""
+    """Work that the supervisor repeats on a thread of its own. `close` follows the last step, on that thread."""
 
     name: str
 
@@ -30,14 +30,14 @@ class Loop(Protocol):
         """Does a bounded piece of work, and returns the seconds to wait before the next. May raise."""
 
     def recover(self) -> None:
-        """Follows a step that raised: lets go of whatever that step left in doubt."""
+        """Called after a step that raised, to close connections and drop state that the failure may have spoiled."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class Delegating(Protocol):
-    """A loop that hands jobs to another thread. It has turned only as far as that thread has."""
+    """A loop that hands jobs to another thread. The health check counts it as stalled while a job is stuck."""
 
     def job_started(self) -> float | None:
         """When the unfinished job began, on the monotonic clock. Called from any thread."""
@@ -67,7 +67,7 @@ class Outage:
         metrics.OUTAGE.labels(loop).set(0)
 
     def failed(self, error: Exception, **fields: object) -> float:
-        """Returns the seconds to back off, or raises an error that waiting cannot mend. `fields` are logged."""
+        """Returns the seconds to back off, or raises an error that waiting cannot fix. `fields` are logged."""
         now = time.monotonic()
         if not isinstance(error, RelayError):
             self._tolerated_until = None
@@ -86,7 +86,11 @@ class Outage:
         return jittered(self._failures, 0.1, LONGEST_BACKOFF)
 
     def _may_pass(self, now: float) -> bool:
-        """A loop that has waited for a server since its start may catch a secret's files half replaced."""
+        """Whether to wait out a ConfigError.
+
+        A loop that has worked always does. One that has failed since its start does for a few seconds, because it
+        may have read a secret's files while they were being replaced.
+        """
         if self._failures and self._tolerated_until is None:
             self._tolerated_until = now + _ROTATION_TIME
         return self._has_worked or now < (self._tolerated_until or 0)
@@ -118,4 +122,4 @@ class Service(Protocol):
     linger: float  # how long it may go on after SIGTERM to finish its backlog
 
     def leftovers(self) -> list[str] | None:
-        """None while more can move. After that, a line for each thing that needs attention."""
+        """For a drain: None while there is work that can be done, then a line for each thing that needs attention."""

@@ -20,7 +20,7 @@ _EVENTS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 
 
 class Histogram(Collector):
-    """Takes a whole batch of observations at once, which prometheus_client's own cannot."""
+    """A histogram that takes a whole batch of observations at once, which prometheus_client's own cannot."""
 
     def __init__(
         self, name: str, documentation: str, label: str, bounds: tuple[float, ...] = _SECONDS
@@ -31,7 +31,7 @@ class Histogram(Collector):
         REGISTRY.register(self)
 
     def observe(self, label: str, values: list[float]) -> None:
-        """With no values, only starts the series."""
+        """Adds the values. An empty list only creates the series."""
         ordered = sorted(values)
         added = [*(bisect_right(ordered, bound) for bound in self._bounds), len(ordered), sum(ordered)]
         with self._lock:
@@ -62,7 +62,7 @@ def _sink_gauge(name: str, documentation: str, *labels: str) -> Gauge:
 BUILD = Gauge("relay_build_info", "Always 1; the label holds the version.", ["version"])
 STARTED = Gauge("relay_start_timestamp_seconds", "When the daemon started.")
 DEPENDENCY_UP = Gauge("relay_dependency_up", "1 if the server answered its last probe.", ["dependency"])
-LAST_CYCLE = Gauge("relay_last_cycle_timestamp_seconds", "When the loop last turned.", ["loop"])
+LAST_CYCLE = Gauge("relay_last_cycle_timestamp_seconds", "When the loop last finished a step.", ["loop"])
 OUTAGE = Gauge("relay_outage", "1 while the loop waits out an outage.", ["loop"])
 ERRORS = Counter("relay_errors_total", "Failures, by kind.", ["kind"])
 ERROR_KINDS = ("database", "kafka", "unavailable", "configuration", "topic", "bad_event", "internal")

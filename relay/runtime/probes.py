@@ -12,6 +12,8 @@ _INTERVAL = 2.0
 
 
 class Probe:
+    """A loop that asks one server every two seconds whether it is up."""
+
     def __init__(
         self, dependency: str, ask: Callable[[], None], reset: Callable[[], None] = lambda: None
     ) -> None:

@@ -28,6 +28,8 @@ _EXIT_TIME = 5.0
 
 
 class _Runner(threading.Thread):
+    """The thread that repeats one loop's step, and backs off when it fails."""
+
     def __init__(self, loop: Loop, stopping: Event, on_fatal: Callable[[BaseException], None]) -> None:
         super().__init__(name=loop.name, daemon=True)
         self._last_step = time.monotonic()
@@ -67,14 +69,14 @@ class _Runner(threading.Thread):
 
 
 class _Drain:
-    """Watches for the moment when nothing more can move."""
+    """A loop that detects when no service has work left that it can do."""
 
     def __init__(self, name: str, services: list[Service]) -> None:
         self.name, self._services = name, services
         self.leftovers: list[str] | None = None
 
     def step(self) -> float:
-        # One service's last events can be another's next, so all must stand still, twice over.
+        # One service's last events can give another more work, so all must be idle in two passes.
         found: list[str] = []
         for service in self._services * (2 if len(self._services) > 1 else 1):
             leftovers = service.leftovers()
@@ -91,6 +93,8 @@ class _Drain:
 
 
 class Supervisor:
+    """Runs a daemon's services until a signal, a fatal error or the end of a drain."""
+
     def __init__(self, settings: Settings, cluster: Cluster, services: list[Service]) -> None:
         self._settings, self._services = settings, services
         self._probes = probes(settings, cluster)
@@ -117,7 +121,7 @@ class Supervisor:
         metrics.start_process()
         http.serve(self._settings, health=self._stalled_loops, readiness=self._silent_servers)
         _tune_garbage_collector()
-        # A thread that has its answer from a server waits this long for one that is computing.
+        # A thread whose I/O has finished waits at most this long for the GIL.
         sys.setswitchinterval(0.001)
         watch = _Drain("drain", self._services)
         if drain:
@@ -196,13 +200,15 @@ class Supervisor:
     def _stalled_loops(self) -> list[str]:
         now = time.monotonic()
         stalled = [r for r in self._workers if r.is_alive() and now - r.last_cycle > self._stall]
-        return [f"{runner.name} has not turned for {now - runner.last_cycle:.0f} s" for runner in stalled]
+        return [
+            f"{runner.name} has not finished a step for {now - runner.last_cycle:.0f} s" for runner in stalled
+        ]
 
     def _silent_servers(self) -> list[str]:
         return [f"{probe.dependency} does not answer" for probe in self._probes if not probe.up]
 
 
 def _tune_garbage_collector() -> None:
-    """A batch is thousands of short-lived tuples without cycles. Collecting among them is wasted work."""
+    """Collects less often. A batch is thousands of short-lived tuples without cycles, so scanning them is wasted."""
     gc.freeze()
     gc.set_threshold(200_000, 10, 10)

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 
 class Notifier:
+    """Sends sd_notify messages. It does nothing unless NOTIFY_SOCKET is set."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -19,7 +21,7 @@ class Notifier:
                 channel.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
 
     def stopping(self, within: float) -> None:
-        """The settings decide how long a stop may take, whatever the unit's TimeoutStopSec."""
+        """Tells systemd that the stop may take `within` seconds, whatever the unit's TimeoutStopSec."""
         self.send(f"STOPPING=1\nEXTEND_TIMEOUT_USEC={int(within * 1e6)}")
 
     def alive(self) -> None:

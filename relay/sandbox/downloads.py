@@ -44,7 +44,10 @@ def cache_folder() -> Path:
 
 
 def _cached(wanted: tuple[str, ...], label: str, fill: Callable[[Path], None]) -> Path:
-    """Filled in place, as conda's programs embed their path; a marker tells whole from interrupted."""
+    """Returns a folder of the cache, which `fill` fills the first time.
+
+    It is filled in place, because conda's programs embed their path. A .complete file shows that it was finished.
+    """
     digest = hashlib.sha256(" ".join(wanted).encode()).hexdigest()[:8]
     folder = cache_folder() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', label)}-{digest}"
     complete = folder / ".complete"
@@ -106,9 +109,10 @@ def java_home() -> Path:
 
 
 def _machine_trust_options(store: Path) -> str:
-    """A downloaded Java knows only public authorities, so it fails behind a company's proxy or mirror.
+    """JVM options that make a downloaded Java trust the machine's certificate authorities.
 
-    This gives it the authorities that the machine trusts, as a JKS file: keytool would need a run for each.
+    Without them it fails behind a company's proxy or mirror. The JKS file is written directly, because keytool
+    would need one run for each certificate.
     """
     authorities = ssl.create_default_context().get_ca_certs(binary_form=True)
     if not authorities:

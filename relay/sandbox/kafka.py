@@ -46,7 +46,7 @@ _silent = logging.Logger("silent", logging.CRITICAL + 1)
 
 
 class Broker:
-    """`properties` are written at every start, so they may change between a stop and a start."""
+    """One broker process. `properties` are written at every start, so they may change while it is stopped."""
 
     process: Process
 
@@ -114,9 +114,10 @@ class Broker:
 
 
 class Kafka:
-    """`listeners` adds listeners, as name: security protocol.
+    """A throwaway Kafka cluster.
 
-    `advertise` is given each broker's PLAINTEXT port and returns the port that clients are sent to.
+    `listeners` adds listeners, as name: security protocol. `advertise` is given each broker's PLAINTEXT port and
+    returns the port that clients are sent to.
     """
 
     def __init__(

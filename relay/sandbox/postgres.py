@@ -59,7 +59,10 @@ def create_database(superuser_url: str, name: str, *, template: str = "template1
 
 
 class Postgres:
-    """`settings` and `hba` are written at every start, so they may change between a stop and a start."""
+    """A throwaway PostgreSQL server.
+
+    `settings` and `hba` are written at every start, so they may change while it is stopped.
+    """
 
     process: Process
 

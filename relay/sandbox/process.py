@@ -25,11 +25,11 @@ _ports_given: set[int] = set()
 
 
 class SandboxError(Exception):
-    pass
+    """A server or program of the sandbox could not be fetched or started, or has failed."""
 
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
+    """An unused port below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
     while True:
         port = 12000 + secrets.randbelow(20000)
         with socket.socket() as probe, contextlib.suppress(OSError):
@@ -87,7 +87,7 @@ class Process:
         return self.stop(signal.SIGKILL)
 
     def end(self) -> None:
-        """What would happen if the owner died."""
+        """Has the guard end the command, as it would if the owner died."""
         self._guard.terminate()
         self.wait()
 

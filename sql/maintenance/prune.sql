@@ -29,7 +29,8 @@ SELECT topic, partition, topic_id, next_offset, pruned_below, gap FROM {schema}.
 WHERE sink = {sink} ORDER BY topic, partition FOR UPDATE;
 
 -- name: forget
--- A row without a position, from before the relay, may be any record that has been read.
+-- Deletes dedup records and raises pruned_below past them. A row from before the inbox was adopted has no
+-- offset, so it raises pruned_below to the sink's offset in every partition.
 WITH gone AS (
     DELETE FROM {table} o
     WHERE o.ctid >= %(first)s::tid AND o.ctid < %(end)s::tid AND coalesce({finished} AND {age} < %(cutoff)s, false)
@@ -52,7 +53,7 @@ SELECT coalesce(has_table_privilege(to_regclass(%(table)s), 'DELETE'), false);
 SELECT count(*) FROM {schema}.idempotency_keys WHERE expires_at < now();
 
 -- name: expire_keys
--- A key that is locked is being used again.
+-- Skips locked keys, which a request is using again.
 DELETE FROM {schema}.idempotency_keys
 WHERE ctid = ANY (ARRAY(SELECT ctid FROM {schema}.idempotency_keys WHERE expires_at < now()
                         ORDER BY expires_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED));

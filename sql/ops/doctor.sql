@@ -6,7 +6,7 @@ SELECT pg_backend_pid(), current_user, current_setting('server_version_num')::in
 SELECT true FROM pg_roles WHERE rolname = %(role)s;
 
 -- name: has_schema_right
--- Like the next one, gives no row for what does not exist.
+-- This and has_right return no row if the object does not exist.
 SELECT has_schema_privilege(%(role)s, oid, 'USAGE') FROM pg_namespace WHERE nspname = %(schema)s;
 
 -- name: has_right
@@ -18,7 +18,7 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE nspname = %(schema)s AND relname = %(name)s;
 
 -- name: default_sequences
--- Those of identity columns need no right, and are not among them.
+-- The sequences that the table's column defaults use. Identity columns' need no right, and are left out.
 SELECT nspname, relname
 FROM pg_attrdef d
 JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid AND refclassid = 'pg_class'::regclass
@@ -63,7 +63,7 @@ SELECT a.attnum IN (TABLE numbered) OR EXISTS (
 FROM pg_attribute a WHERE a.attrelid = %(oid)s AND a.attname = %(column)s;
 
 -- name: add_event_id
--- The default comes second, because a new column with a volatile one rewrites the table.
+-- In two steps, because adding a column with a volatile default rewrites the table.
 BEGIN;
 SET LOCAL lock_timeout = '2s';
 ALTER TABLE {table} ADD COLUMN {column} uuid;

@@ -1,7 +1,7 @@
 -- Every listing returns the fields of ops.parked.Entry, and filters by event ids and by aggregate.
 
 -- name: of_sinks
--- A hold with an error and no attempts waits out an outage of its own: its event is not parked. OFFSET 0 keeps
+-- A hold with an error and no attempts is waiting, not parked: its handler raised Unavailable. OFFSET 0 keeps
 -- each lookup a probe of an index, whatever the statistics say about tables that have only just filled.
 SELECT 'sink', h.sink,
        CASE WHEN e.id <> e.head OR h.error IS NULL THEN 'held' WHEN h.attempts = 0 THEN 'waiting' ELSE 'parked' END,
@@ -24,7 +24,7 @@ SELECT outbox FROM {schema}.outboxes b
 WHERE EXISTS (SELECT FROM {schema}.outbox_holds h WHERE h.outbox = b.outbox AND state = 'parked');
 
 -- name: heads_of_outbox
--- For an outbox that the settings do not describe, so that its held rows cannot be found.
+-- Lists only the parked events, for an outbox whose held rows cannot be read without its settings.
 SELECT 'outbox', outbox, 'parked', event_id, NULL, aggregate_id, topic, error, attempts, since, retry_at, NULL,
        hold, head, lane
 FROM {schema}.outbox_holds
@@ -42,7 +42,7 @@ CROSS JOIN LATERAL (
     FROM {schema}.sink_events WHERE id = wanted.id AND (hold IS NOT NULL) IS TRUE OFFSET 0) e;
 
 -- name: lock_sink_holds
--- Returns their addresses, which the locks keep true. With `hold = ANY`, the planner may read every hold of the sink.
+-- Returns their ctids, which cannot change while locked. With `hold = ANY`, the planner may read every hold of the sink.
 SELECT h.hold, h.ctid::text
 FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
 CROSS JOIN LATERAL (
@@ -65,7 +65,7 @@ SELECT wanted.hold FROM unnest(%(holds)s::bytea[], %(ids)s::bigint[]) AS wanted(
 WHERE wanted.id = (SELECT id FROM {schema}.sink_events WHERE sink = %(name)s AND hold = wanted.hold ORDER BY id LIMIT 1);
 
 -- name: release_in_sink
--- A hold goes with its last event. Otherwise a daemon releases the rest.
+-- Deletes each hold that is now empty, and makes the others due so that a daemon releases their events.
 WITH rest AS MATERIALIZED (
     SELECT wanted.address,
            (SELECT id FROM {schema}.sink_events WHERE sink = %(name)s AND hold = wanted.hold ORDER BY id LIMIT 1)

@@ -1,5 +1,5 @@
 -- name: by_ids
--- One statement, so that an event that moves from parked to applied is seen on one side.
+-- One statement, so that an event that moves from parked to applied meanwhile is not missed.
 SELECT i.event_id::text, CASE WHEN i.processed_at IS NULL THEN 'stored' ELSE 'applied' END,
        i.received_at::timestamptz, i.aggregate_id::text, i.event_type::text, i.kafka_topic::text, i.kafka_partition,
        i.kafka_offset, {arrival}
@@ -12,7 +12,7 @@ FROM unnest(%(ids)s::text[]) AS wanted(id)
 CROSS JOIN LATERAL (SELECT * FROM {schema}.sink_events WHERE sink = %(sink)s AND event_id = wanted.id LIMIT 1) e;
 
 -- name: ids_of_aggregate
--- No index serves this.
+-- A full scan: neither table has an index on aggregate_id.
 SELECT event_id FROM (
     SELECT event_id::text, received_at::timestamptz, kafka_offset FROM {table}
     WHERE consumer_name = %(sink)s AND aggregate_id::text = ANY (%(keys)s::text[])

@@ -1,4 +1,4 @@
--- None of these reads a published row or a dedup record.
+-- The queries of `relay status`. To stay cheap, none reads a published row or a dedup record.
 
 -- name: stops
 SELECT outbox, state, CASE WHEN state = 'waiting' THEN topic END,

@@ -67,6 +67,8 @@ FROM written w JOIN topics t USING (topic)
 WHERE published AND NOT EXISTS (SELECT 1 FROM records r WHERE (r.topic, r.id) = (w.topic, w.id));
 
 -- name: excused
+-- True if a published row's absence from its topic proves nothing. A topic's horizon is the time up to which
+-- retention may have deleted its records.
 (w.baselined OR t.compacted OR NOT t.whole OR t.horizon IS NOT NULL AND coalesce(w.created <= t.horizon, true));
 
 -- name: unverifiable
@@ -109,7 +111,7 @@ SELECT verdict, count(*) {judged} GROUP BY verdict ORDER BY verdict;
 SELECT topic, id, key, part, pos {judged} WHERE verdict = 'missing' ORDER BY topic, part, pos;
 
 -- name: repeated_in_sink
--- The sink took a later copy, so it had forgotten the first.
+-- The sink applied a later copy of the event, after pruning the first copy's id.
 SELECT topic, id, key, part, at_pos, pos {judged}
 WHERE (at_topic, at_part) = (topic, part) AND at_pos > pos AND pos < pruned_below AND pos >= began
 ORDER BY topic, part, pos;

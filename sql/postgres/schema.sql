@@ -19,7 +19,7 @@ SELECT version FROM {schema}.migrations;
 INSERT INTO {schema}.migrations (version, name) VALUES ({version}, {name});
 
 -- name: try_lock
--- Polled, never waited for: a waiting statement holds a snapshot, which a concurrent index build waits for.
+-- The lock is polled for, because a waiting statement holds a snapshot, which a concurrent index build waits for.
 SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0));
 
 -- name: begin_lock
@@ -97,7 +97,7 @@ CREATE SEQUENCE {sequence} OWNED BY {table}.id;
 ALTER TABLE {table} ALTER COLUMN id SET DEFAULT nextval({sequence_name});
 
 -- name: share_sequence
--- Whoever inserts into an adopted table today must still be able to.
+-- Roles that already insert into an adopted inbox need the new sequence too.
 GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;
 
 -- name: add_processed_at

@@ -236,7 +236,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: shop, instance: a}
             exp_annotations:
-              summary: "shop: a loop on a has not turned for 7m 0s."
+              summary: "shop: a loop on a has not finished a step for 7m 0s."
               runbook_url: docs/runbook.md#relaystalled
 
   - name: "RelayOutage: not for a failover"

@@ -101,7 +101,7 @@ def test_a_hung_handler_stops_the_watchdog_and_fails_healthz(relay, database, to
     with contextlib.closing(Manager(f"@{sink}")) as manager:
         daemon = relay.start("sink", sink, database=database, settings=settings, env=manager.env)
         assert manager.receive() == "READY=1"
-        daemon.wait_for(lambda: f"sink-{sink} has not turned" in daemon.get("/healthz")[1])
+        daemon.wait_for(lambda: f"sink-{sink} has not finished a step" in daemon.get("/healthz")[1])
         assert daemon.get("/healthz")[0] == 503
         assert time.time() - daemon.metric("relay_last_cycle_timestamp_seconds", loop=f"sink-{sink}") > 5
         assert set(manager.pending()) == {"WATCHDOG=1"}

@@ -222,7 +222,7 @@ def test_a_missing_topic_is_created_by_its_fix(database, topics, brokers):
         topics.admin.delete_topics([f"{near}s"])[f"{near}s"].exception(60)
 
 
-def test_a_topics_risky_settings_are_mended_by_kafkas_tool(database, topics, brokers):
+def test_a_topics_risky_settings_are_fixed_by_kafkas_tool(database, topics, brokers):
     risky = {"cleanup.policy": "compact", "max.message.bytes": 5000, "min.insync.replicas": 2}
     topic = topics.create(config={**risky, "unclean.leader.election.enable": "true"})
     toml = f'outbox.topic = "{topic}"'
@@ -259,7 +259,7 @@ def test_replication_on_three_brokers(replicas, in_sync, least, problem, fix):
     )
 
 
-def test_missing_replicas_and_a_forbidden_topic_are_mended_by_kafkas_tools(database):
+def test_missing_replicas_and_a_forbidden_topic_are_fixed_by_kafkas_tools(database):
     properties = {
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "allow.everyone.if.no.acl.found": True,

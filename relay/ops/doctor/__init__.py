@@ -1,4 +1,4 @@
-"""`relay doctor`: checks that change nothing. One that depends on another's success is left out if that fails."""
+"""The read-only checks of `relay doctor`. A check is skipped if one that it depends on has failed."""
 
 import difflib
 import os
@@ -19,7 +19,7 @@ __all__ = ["Report", "examine"]
 
 
 def examine(settings: Settings, role: str | None = None) -> Report:
-    """`role` is the one whose rights are checked, if it is not the one that connects."""
+    """Runs every check. `role` is the one whose rights are checked, if it is not the one that connects."""
     report, cluster = Report(), Cluster(settings, timeout=10)
     _check_variables(report, settings)
     handlers = sinks.check_settings(report, settings)
@@ -56,7 +56,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
 
 
 def _check_variables(report: Report, settings: Settings) -> None:
-    """A daemon ignores a variable that it does not know, so a misspelt one would go unnoticed."""
+    """Warns of misspelt RELAY_ variables, which a daemon ignores silently."""
     report.ran("settings")
     known = known_variables(settings)
     for name in sorted(os.environ):

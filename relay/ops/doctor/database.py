@@ -1,4 +1,4 @@
-"""The server, the pooler in front of it, and the relay's schema."""
+"""Checks the server, the pooler in front of it, and the relay's schema."""
 
 import psycopg
 

@@ -1,4 +1,7 @@
-"""Whether a topic's existing keys sit where the relay would put them. If not, new events can overtake old ones."""
+"""Checks that a topic's keys are in the partitions that the relay would choose.
+
+If they are not, an aggregate's new events can be read before its old ones.
+"""
 
 import shlex
 import zlib
@@ -20,6 +23,8 @@ _PER_PARTITION = 50
 
 
 class KeyedRecord(NamedTuple):
+    """A record's key, its partition, and its time in epoch seconds."""
+
     key: bytes
     partition: int
     time: float
@@ -32,13 +37,15 @@ def check(
     topics: Mapping[str, TopicInfo],
     pins: Mapping[str, tuple[int, float]],
 ) -> None:
-    """`pins` has the pinned count, and since when it holds: what came before that is settled."""
+    """Checks each topic's newest keys.
+
+    `pins` gives a topic's pinned partition count and the time of the pin. Records from before that time are
+    ignored.
+    """
     report.ran("keys")
     found, unread = _newest_keys(cluster, settings, topics)
     if unread:
-        problem = (
-            f"Not all newest keys of {', '.join(sorted(unread))} could be read. That takes the right to read."
-        )
+        problem = f"The newest keys of {', '.join(sorted(unread))} could not all be read. Check the Read ACL."
         report.add("note", "keys", problem, AGAIN)
     for name, records in found.items():
         count, since = pins.get(name, (topics[name].partitions, 0.0))

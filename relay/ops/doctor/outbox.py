@@ -1,4 +1,4 @@
-"""The outbox table: its mapping, its index and the sequence behind its order."""
+"""Checks the outbox table: its mapping, its index and the sequence of its order column."""
 
 import re
 import shlex
@@ -70,7 +70,10 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
 def check(
     report: Report, conn: Connection, settings: Settings, mapping: Mapping, role: str | None, *, usable: bool
 ) -> OutboxTopics:
-    """`usable` says that the relay's schema is up to date, and that no right is missing."""
+    """Checks a table that fits its mapping, and returns its topics.
+
+    `usable` says that the relay's schema is up to date and that no right is missing.
+    """
     report.ran("index", "sequence")
     table, store = mapping.table, store_for(conn, settings, mapping)
     index = store.index_name
@@ -171,7 +174,7 @@ def _suggest_order_column(report: Report, mapping: Mapping, problem: str) -> Non
 
 
 def _check_publishing(report: Report, conn: Connection, settings: Settings, mapping: Mapping) -> None:
-    """What a publisher checks when it starts."""
+    """Makes the checks that a publisher makes when it starts."""
     if any(outbox_steps(conn, settings)):
         report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
         return

@@ -58,13 +58,15 @@ _NAMES: dict[str, tuple[str, Callable[[Column], bool]]] = {
 
 @dataclass(frozen=True)
 class Proposal:
+    """The settings and SQL that would make a table an outbox, and what the user must still decide."""
+
     settings: Fix
     statements: Fix | None  # what the table must gain first
     open_points: list[str]
 
 
 def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) -> Proposal:
-    """Keeps each column that `given` names and the table has."""
+    """Guesses the settings for `table`. It keeps each column that `given` names and the table has."""
     columns = {
         ours: theirs
         for ours, theirs in given.columns
@@ -110,7 +112,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
     lacks_marker = not (marker or columns.get("published_at") or deletes)
     if deletes:
         outbox["after_publish"] = "delete"
-    # A column that has one of our names but not its meaning must be ruled out.
+    # A column that has one of the default names but another purpose must be unmapped explicitly.
     for ours, _ in given.columns:
         if ours in table.columns and ours not in columns:
             columns[ours] = ""
@@ -167,7 +169,7 @@ def _plain(name: str) -> str:
 
 
 def _choose_columns(table: Table, sample: TableSample, columns: dict[str, str]) -> list[str]:
-    """Adds to `columns` those that fit by name, type and values. Returns what the values spoke against."""
+    """Adds to `columns` those that fit by name, type and values. Returns why any was rejected for its values."""
     objections = []
     for ours, (patterns, fits) in _NAMES.items():
         if ours in columns:
@@ -197,7 +199,10 @@ def _find(table: Table, patterns: str, fits: Callable[[Column], bool], taken: se
 
 
 def _find_order(conn: Connection, table: Table, given: str | None) -> str | None:
-    """Only a sequence is taken on trust: a column called `sequence` often counts within one aggregate."""
+    """The order column: the given one, or else an integer column that a sequence fills.
+
+    Names are not trusted, because a column called `sequence` often counts within one aggregate.
+    """
     if given and table.columns[given].is_integer:
         return given
     query = Queries("outbox/mapping")["sequence"]

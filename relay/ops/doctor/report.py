@@ -1,4 +1,4 @@
-"""What the checks found."""
+"""The findings of `relay doctor`, each with its fix."""
 
 import json
 import re
@@ -13,17 +13,21 @@ Level = Literal["error", "warning", "note"]
 
 
 class Fix(NamedTuple):
+    """SQL, TOML or a shell command for the user to paste."""
+
     kind: Literal["sql", "toml", "shell"]
     text: str
 
 
 MIGRATE = Fix("shell", "relay migrate")
-# For a fault that only its message can describe, such as a wrong password or a handler's typo.
+# The fix for a problem that has none to paste, such as a wrong password or a handler's typo.
 AGAIN = Fix("shell", "relay doctor  # after the change that the message names")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that a check found."""
+
     level: Level
     check: str
     problem: str
@@ -41,6 +45,8 @@ class Finding:
 
 @dataclass
 class Report:
+    """The findings so far, and the names of the checks that ran."""
+
     findings: list[Finding] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""The least rights with which a daemon does what its settings ask."""
+"""Checks that a role has the rights that its settings need, and writes GRANTs for the missing ones."""
 
 from collections import defaultdict
 from collections.abc import Iterator

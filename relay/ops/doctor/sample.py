@@ -15,7 +15,7 @@ _EPOCH_MILLISECONDS = range(10**11, 10**14)  # the years 1973 to 5138
 
 
 class TableSample:
-    """A table's first and last rows. Without rows, or if they cannot be read, it objects to nothing."""
+    """A table's first and last rows, to test guesses about its columns. With no readable rows, every guess passes."""
 
     def __init__(self, conn: Connection, table: Table) -> None:
         self._conn, self._table = conn, table
@@ -23,7 +23,7 @@ class TableSample:
         self._values: dict[Column, list[str | None]] = {}
 
     def objection(self, ours: str, column: Column) -> str | None:
-        """Why `column` cannot be our column `ours`, worded to follow "it"."""
+        """Why `column` cannot serve as the relay's column `ours`, as a phrase that follows "it". None if it can."""
         values = self._read(column)
         filled = [value for value in values if value]
         if ours == "topic":  # Like the headers, it may be empty until a row needs it.
@@ -58,7 +58,7 @@ class TableSample:
         return set(self._read(column)) <= {None, "0", "1", "false", "true"}
 
     def names_large_objects(self, column: Column) -> bool:
-        """Hibernate's @Lob writes an object's number into a text column too."""
+        """Whether the column holds large objects' OIDs. Hibernate's @Lob writes them to text columns too."""
         if column.type == "oid":
             return True
         filled = [value for value in self._read(column) if value]

@@ -1,4 +1,4 @@
-"""Each sink's handler, tables and time budget."""
+"""Checks each sink's handler, tables and timeouts."""
 
 from relay.config import Settings
 from relay.errors import ConfigError

@@ -1,4 +1,4 @@
-"""The topics that the outbox writes to and that the sinks read."""
+"""Checks the topics that the outbox writes to and that the sinks read."""
 
 import difflib
 import json
@@ -20,6 +20,8 @@ _RECORD_MARGIN = 1024
 
 
 class PinRow(NamedTuple):
+    """A topic's row in the pins table. `since` is in epoch seconds."""
+
     topic_id: str
     partitions: int
     since: float
@@ -27,12 +29,16 @@ class PinRow(NamedTuple):
 
 @dataclass(frozen=True)
 class OutboxTopics:
+    """The topics that an outbox writes to, with the largest sampled payload and the pin of each."""
+
     largest_payloads: dict[str, int] = field(default_factory=dict)
     pins: dict[str, PinRow] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic's replicas and configuration."""
+
     name: str
     servers: str
     brokers: list[int]  # all that the cluster has now
@@ -54,7 +60,7 @@ def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: O
     servers, brokers = settings.kafka.brokers, sorted(metadata.brokers)
     written = {*outbox_topics.largest_payloads, *(outbox_topics.pins.keys() & metadata.topics.keys())}
     if illegal := sorted(name for name in written if not is_legal_topic(name)):
-        problem = f"Rows ask for the topic {illegal[0][:300]!r} and will be parked: {TOPIC_RULE}. Map it, or mend them."
+        problem = f"Rows ask for the topic {illegal[0][:300]!r} and will be parked: {TOPIC_RULE}. Map it, or fix them."
         report.add(
             "warning", "topics", problem, setting(("outbox", "topic_map"), {illegal[0][:300]: "LEGAL-NAME"})
         )

@@ -1,4 +1,4 @@
-"""Refuses a mapped column whose type cannot give what the relay reads it for."""
+"""Refuses a mapped column whose type does not suit its purpose."""
 
 import zlib
 
@@ -15,12 +15,12 @@ _NUMBER_NOT_CONTENT = "it holds the number of a large object, not its content"
 
 
 def is_large_object(column: Column) -> bool:
-    """Also for a domain over oid, such as the `lo` extension's."""
+    """Whether the column is of type oid, or of a domain over it such as the `lo` extension's."""
     return column.type in ("oid", "oid[]")
 
 
 def check_types(table: Table, settings: OutboxSettings, columns: dict[str, Column]) -> None:
-    """All but the payload and the topic's fields. An oid does as an event id or a key, which may be numbers."""
+    """Checks every column but the payload and the topic's fields. An oid is allowed as an event id or a key."""
     for ours in ("aggregate_type", "event_type", "topic", "headers"):
         if ours in columns and is_large_object(columns[ours]):
             raise _refusal(f"outbox.columns.{ours}", columns[ours], _NUMBER_NOT_CONTENT)
@@ -31,7 +31,7 @@ def check_types(table: Table, settings: OutboxSettings, columns: dict[str, Colum
     if event_id.category in "BE" or event_id.type == "date":
         why = "its values repeat, and a sink would drop those events"
         raise _refusal("outbox.columns.event_id", event_id, why, "Name a unique column.")
-    # A column that merely has our name may be empty throughout. If it is not, its rows are parked.
+    # Only columns that the settings name are refused. One found by its default name may be unused.
     named = {ours: column for ours, column in columns.items() if ours in settings.columns.model_fields_set}
     if (headers := named.get("headers")) and headers.category != "S" and not _may_be_json(headers):
         fix = "Name a JSON column, or list single columns in outbox.header_columns."
@@ -41,7 +41,7 @@ def check_types(table: Table, settings: OutboxSettings, columns: dict[str, Colum
 
 
 def check_topic_part(column: Column, setting: str, *, as_it_is: bool) -> None:
-    """`as_it_is` says that the column's text must be legal in a topic's name."""
+    """Checks a column that goes into a topic's name. `as_it_is` says that no map or override can replace its text."""
     if is_large_object(column):
         raise _refusal(setting, column, _NUMBER_NOT_CONTENT)
     if as_it_is and (column.category in "ACGR" or column.type == "bytea" or column.type.startswith("time")):
@@ -49,7 +49,7 @@ def check_topic_part(column: Column, setting: str, *, as_it_is: bool) -> None:
 
 
 def check_payload(table: Table, payload: Column, pending: sql.Composable) -> None:
-    """Only its owner may read a large object, and a missing one would fail a whole batch, so none is read."""
+    """Refuses a payload that is a large object. Only its owner may read one, and a missing one would fail a batch."""
     if not is_large_object(payload):
         return
     setting, use_copy = "outbox.columns.payload", f'outbox.columns.payload = "{PAYLOAD_COPY}"'

@@ -41,7 +41,7 @@ def _part(name: str, /, **fragments: sql.Composable) -> sql.Composed:
 
 
 def _stored_bytes(text: sql.Composable) -> sql.Composable:
-    """Without a conversion, which could raise on a byte that has no equivalent in UTF-8."""
+    """Text as bytea in the database's encoding. Converting could fail on a byte with no equivalent in UTF-8."""
     return _part("bytes", value=text, encoding=sql.Literal("SQL_ASCII"))
 
 
@@ -152,7 +152,7 @@ class Mapping:
         return _part("number_rows", pending=self.marker.is_pending("o"), **parts).as_string() + ";"
 
     def _resolve_columns(self) -> dict[str, Column]:
-        """A column that the user named must exist. One left at its default name may be absent."""
+        """Finds the table's column for each of the relay's. Only one left at its default name may be absent."""
         names = self.settings.columns
         return {
             ours: self.table.column(name, f"outbox.columns.{ours}")
@@ -181,7 +181,7 @@ class Mapping:
         return _part("bytes", value=text, encoding=sql.Literal(encoding))
 
     def _sent(self, value: Column | sql.Composable | None) -> sql.Composable:
-        """Text or bytea, either of which the publisher takes as bytes."""
+        """An expression for a value that goes to Kafka. It is text or bytea; the publisher reads both as bytes."""
         if isinstance(value, Column) and value.type == "bytea":
             self._read.add(value)
             return sql.Identifier("o", value.name)
@@ -292,7 +292,7 @@ class Mapping:
         }
 
     def _weight(self) -> sql.Composable:
-        """About the bytes that `fields` would send, without reading a value that is stored out of line."""
+        """Estimates a row's size in bytes, without reading any value from TOAST storage."""
         weights = [
             _part(
                 "stored_weight" if column.is_json else "text_weight", value=sql.Identifier("o", column.name)

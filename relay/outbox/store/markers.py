@@ -22,7 +22,7 @@ def now_as(column: Column, settings: OutboxSettings) -> sql.Composable | None:
 
 
 def _means_null(value: str, column: Column) -> bool:
-    """In any letter case, except where "NULL" could be one of the column's values."""
+    """Whether a setting's value stands for NULL. Any letter case does, unless the column could hold "NULL" as text."""
     return (value if column.category in "SE" or column.is_json else value.lower()) == "null"
 
 
@@ -104,7 +104,10 @@ class Marker:
         return sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
 
     def is_published(self) -> sql.Composable:
-        """Over the alias `o`. Not pending is not enough: a status such as FAILED is neither."""
+        """The test for a published row, over the alias `o`.
+
+        A row with a status such as FAILED is neither this nor pending.
+        """
         tests: list[sql.Composable] = [
             compose(
                 "{column} = {value}" if isinstance(value, sql.Literal) else "{column} IS NOT NULL",

@@ -1,4 +1,4 @@
-"""The demo's verdict, from what the databases and the topic hold. No relay process is asked."""
+"""Checks the order demo's result from the databases and the topic, without asking any relay process."""
 
 import json
 import time
@@ -14,6 +14,8 @@ from relay.sandbox.demo.service import STATUSES
 
 
 class Change(NamedTuple):
+    """One change of an order's status, and the id of its event."""
+
     order: str
     status: str
     event_id: str
@@ -53,7 +55,7 @@ def _overtaken(arrivals: Sequence[Change]) -> set[Change]:
 
 
 def faults(written: Sequence[Change], topic: Sequence[Change], inbox: Sequence[Change]) -> dict[str, int]:
-    """The topic may repeat an event; the inbox may not."""
+    """Counts each kind of fault. The topic may repeat an event; the inbox may not."""
     # By content, since the inbox's primary key already rules out the same id twice.
     effects = Counter((change.order, change.status) for change in inbox)
     return {

@@ -20,7 +20,7 @@ INBOX = "SELECT payload->>'orderId', payload->>'status', event_id FROM inbox_eve
 
 
 def run() -> bool:
-    """True if the verdict is clean."""
+    """Runs the demo, and returns whether it found no fault."""
     with start_demo() as runner:
         source_url, target_url = runner.create_database("orders"), runner.create_database("order_view")
         source, target = runner.connect(source_url), runner.connect(target_url)
@@ -61,7 +61,7 @@ def run() -> bool:
 
 
 def _kill_a_publisher(runner: DemoRunner, source: Connection) -> bool:
-    """At the worst moment, which a brief lock on the outbox holds still: sent to Kafka, not yet marked."""
+    """Kills a publisher that has sent a batch and not yet marked it. A brief table lock keeps it at that point."""
     with source.transaction():
         source.execute("LOCK TABLE outbox IN SHARE MODE")
         time.sleep(0.1)

@@ -22,6 +22,8 @@ Connection = psycopg.Connection[tuple[Any, ...]]
 
 
 class DemoRunner:
+    """Creates a demo's databases and topics, runs and kills its relay processes, and prints its progress."""
+
     def __init__(self, postgres: Postgres, kafka: Kafka, cleanup: contextlib.ExitStack) -> None:
         self.console = Console(markup=False, highlight=False)
         self.brokers = kafka.bootstrap

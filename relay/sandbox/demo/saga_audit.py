@@ -1,4 +1,4 @@
-"""The saga demo's verdict, from the four services' own tables. No relay process or table is asked."""
+"""Checks the saga demo's result from the four services' own tables, without asking the relay."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping

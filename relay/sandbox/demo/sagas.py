@@ -12,7 +12,7 @@ VICTIMS = {"payments": ", with charges on their way", "orders": ", which runs th
 
 
 def run() -> bool:
-    """True if the verdict is clean."""
+    """Runs the demo, and returns whether it found no fault."""
     with start_demo() as runner:
         with ThreadPoolExecutor() as pool:
             urls = dict(zip(shop.TABLES, pool.map(runner.create_database, shop.TABLES), strict=True))

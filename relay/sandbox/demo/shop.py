@@ -121,7 +121,7 @@ Handler = Callable[[relay.Event, Connection], None]
 
 
 def _losing_replies(handle: Handler) -> Handler:
-    """The work is done and its reply never leaves, so the orchestrator cannot know the outcome."""
+    """Wraps a handler so that some replies are lost after the work is done, which the orchestrator cannot know."""
 
     def handle_and_lose(event: relay.Event, conn: Connection) -> None:
         handle(event, conn)
