@@ -122,7 +122,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.job }}: a loop on {{ $labels.instance }} has not turned for {{ $value | humanizeDuration }}."
+          summary: "{{ $labels.job }}: a loop on {{ $labels.instance }} has not finished a step for {{ $value | humanizeDuration }}."
           runbook_url: docs/runbook.md#relaystalled
 
       - alert: RelayOutage
