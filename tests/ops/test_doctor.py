@@ -291,7 +291,8 @@ def test_missing_replicas_and_a_forbidden_topic_are_fixed_by_kafkas_tools(databa
         wait_until(lambda: not found(), interval=0.5)
 
 
-def test_keys_from_before_a_topic_grew_are_pinned_where_they_are(relay, database, topics, topic, brokers):
+def test_keys_from_before_a_topic_grew_are_pinned_where_they_are(relay, database, topics, brokers):
+    topic = topics.create(partitions=3)
     toml, keys = f'outbox.topic = "{topic}"', [f"k{n}" for n in range(30)]
     topics.produce(topic, [{"key": key, "value": "old"} for key in keys])
     assert findings(database, brokers, toml) == []

@@ -63,7 +63,7 @@ def _grant(privileges: sql.Composable, kind: str, name: sql.Identifier, role: st
 def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
     for name, sink in settings.sinks.items():
         yield from rights_on(settings.database.schema_name, _SINK)
-        if sink.python or sink.python_batch:
+        if sink.python or sink.python_batch or sink.sagas:
             yield from rights_on(settings.database.schema_name, {"sink_calls": "SELECT INSERT DELETE"})
         if sink.check_order:
             yield from rights_on(settings.database.schema_name, {"sink_sequences": "SELECT INSERT UPDATE"})
