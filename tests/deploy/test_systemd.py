@@ -17,6 +17,8 @@ UNIT = ROOT / "systemd/relay@.service"
 IMPATIENT = """
 from relay.runtime import supervisor
 supervisor._SHORTEST_STALL = 0
+from relay.inbox.handlers import hangs
+hangs._MOST_LOST_THREADS = 0  # as after many hangs: the handler is no longer interrupted
 from relay.cli import main
 main()
 """
