@@ -1,3 +1,5 @@
+"""`relay parked`: lists, shows, retries and discards parked events."""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -43,7 +45,9 @@ def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tup
         store = Parked(conn, settings)
         entries = store.find(**filters)
         if needed and (unknown := set(filters["ids"]) - {entry.event_id for entry in entries}):
-            raise RelayError(f"Not parked or held: {', '.join(sorted(unknown))}. See `relay parked list`.")
+            raise RelayError(
+                f"Not parked or held: {', '.join(sorted(unknown))}.", fix="See `relay parked list`."
+            )
         yield store, entries
 
 
@@ -58,7 +62,7 @@ def list_(as_json: bool, **selection: Any) -> None:
         elif entries:
             _print(entries)
             for entry in [entry for entry in entries[:_SHOWN] if entry.blocks][:5]:
-                say(f"Once the cause is mended: {entry.fix}")
+                say(f"Once the cause is fixed: {entry.fix}")
         else:
             say(_NONE if _filtered(selection) else "Nothing is parked.")
 
@@ -99,7 +103,7 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
             raise RelayError(
-                f"--payload corrects one event, and {len(chosen)} match. Give its id and --sink."
+                f"--payload corrects one event, and {len(chosen)} match.", fix="Give its id and --sink."
             )
         if payload:
             asked = int(store.correct(chosen[0], payload.read(limits.EVENT_BYTES + 1)))
@@ -136,7 +140,7 @@ def _filtered(selection: dict[str, Any]) -> bool:
 
 
 def _line(text: str) -> str:
-    """An event's text must not pass for a line of ours, or turn the text around it."""
+    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -19,9 +19,9 @@ from relay.inbox.apply.transactions import OffsetsMoved, Undecided
 from relay.inbox.apply.writer import TopicReplaced, Writer
 from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.member import Assignment, Member
-from relay.inbox.consumer.protocols import half_poll_interval
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.base import Handler
+from relay.kafka.clients import half_poll_interval
 from relay.kafka.cluster import Cluster, Partition
 from relay.runtime.loop import Outage
 

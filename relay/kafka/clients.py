@@ -62,6 +62,7 @@ _COMMON = {
     "reconnect.backoff.max.ms": 2000,
 }
 
+# A message's headers.
 # Raises SystemError if a name is not UTF-8; never call it twice on such a message. The client then returns a
 # list with a hole in it and an exception set. Once Python has optimised a plain `message.headers()` it no
 # longer notices that exception, and the hole crashes the interpreter. A call through `partial` is always checked.
@@ -73,14 +74,19 @@ def explain(error: KafkaError) -> str:
 
 
 def user_properties(settings: Settings) -> dict[str, Any]:
-    """Reads the secret files afresh."""
+    """The user's client properties, with secrets read from their files again. Refuses those that the relay sets."""
     kafka = settings.kafka
     if not kafka.brokers:
-        raise ConfigError("kafka.brokers is not set. Set RELAY_KAFKA_BROKERS to HOST:PORT[,HOST:PORT...].")
+        raise ConfigError(
+            "kafka.brokers is not set.",
+            setting="kafka.brokers",
+            fix="Set RELAY_KAFKA_BROKERS to HOST:PORT[,HOST:PORT...].",
+        )
     if "@" in kafka.brokers:  # the client would quote it in its errors
         raise ConfigError(
-            "kafka.brokers takes HOST:PORT[,HOST:PORT...] only. Put credentials in kafka.properties, as "
-            "sasl.username and sasl.password."
+            "kafka.brokers takes HOST:PORT[,HOST:PORT...] only.",
+            setting="kafka.brokers",
+            fix="Put credentials in kafka.properties, as sasl.username and sasl.password.",
         )
     properties: dict[str, Any] = dict(kafka.properties)
     for name, path in kafka.property_files.items():
@@ -91,12 +97,14 @@ def user_properties(settings: Settings) -> dict[str, Any]:
         # librdkafka also takes a topic's properties under this prefix.
         reserved = _RESERVED.get(name.removeprefix("topic."))
         if reserved and properties.pop(name).lower() not in reserved[1]:
-            raise ConfigError(f"kafka.properties: {name} is refused: {reserved[0]}. Remove it.")
+            raise ConfigError(
+                f"{name} is refused: {reserved[0]}.", setting="kafka.properties", fix="Remove it."
+            )
     return {**properties, "bootstrap.servers": kafka.brokers}
 
 
 def files_stamp(settings: Settings) -> list[object]:
-    """Changes when a secret's or a certificate's file is replaced. A client reads those only once."""
+    """A value that changes when a secret or certificate file is replaced. A client must then be rebuilt to read it."""
     kafka = settings.kafka
     located = [Path(path) for name, path in kafka.properties.items() if name.endswith(".location")]
     stamps: list[object] = []
@@ -132,7 +140,9 @@ class _Tokens:
             case (str(token), int(expiry) | float(expiry), *rest) if time.time() < expiry < _FARTHEST_EXPIRY:
                 return secrets.remember(token, short_lived=True), float(expiry), *rest
         raise ConfigError(
-            "kafka.oauth_token must return (token, expiry), where expiry is a future time in seconds since 1970."
+            "kafka.oauth_token must return (token, expiry), where expiry is a future time in seconds "
+            "since 1970.",
+            setting="kafka.oauth_token",
         )
 
 
@@ -144,8 +154,9 @@ def client_properties(
         mechanism = properties.get("sasl.mechanism") or properties.get("sasl.mechanisms")
         if mechanism != "OAUTHBEARER" or "sasl" not in str(properties.get("security.protocol")).lower():
             raise ConfigError(
-                'kafka.oauth_token needs "sasl.mechanism" = "OAUTHBEARER" and "security.protocol" = "SASL_SSL" '
-                "in kafka.properties."
+                'kafka.oauth_token needs "sasl.mechanism" = "OAUTHBEARER" and "security.protocol" = '
+                '"SASL_SSL" in kafka.properties.',
+                setting="kafka.oauth_token",
             )
         properties["oauth_cb"] = _Tokens(name, settings)
     return properties
@@ -157,13 +168,19 @@ def build_client(
     required: Mapping[str, object],
     defaults: Mapping[str, object] | None = None,
 ) -> T:
-    """The user's properties win over `defaults`, and `required` wins over both."""
+    """Builds a Kafka client. The user's properties override `defaults`, and `required` overrides both."""
     properties = client_properties(settings, required, defaults)
     try:
         return kind(properties)
     except KafkaException as error:
         if error.args[0].code() == KafkaError.SASL_AUTHENTICATION_FAILED:
             raise KafkaUnavailable(explain(error.args[0])) from None
-        raise ConfigError(f"kafka.properties: {secrets.redact(error.args[0].str())}") from None
+        raise ConfigError(secrets.redact(error.args[0].str()), setting="kafka.properties") from None
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"kafka.properties: {secrets.redact(str(error))}") from None
+        raise ConfigError(secrets.redact(str(error)), setting="kafka.properties") from None
+
+
+def half_poll_interval(settings: Settings) -> float:
+    """Half of max.poll.interval.ms, in seconds: the longest that a sink may go without polling."""
+    interval = settings.kafka.properties.get("max.poll.interval.ms", "")
+    return (int(interval) if interval.isdigit() else 300_000) / 2000

@@ -1,7 +1,7 @@
-"""Retention inside the daemon.
+"""The daemon's retention loops.
 
-A table is read once, at start. After that a range of pages is read again only when its oldest row falls due.
-A row written there later is younger than that visit, so one retention is the longest that a range is left.
+Each table is read whole once, at start. After that, a range of pages is read again when its oldest row expires, and
+at the latest after one retention period, which is the soonest that a row written since could expire.
 """
 
 import heapq
@@ -15,28 +15,28 @@ import structlog
 
 from relay.config import Settings
 from relay.kafka.cluster import Cluster
+from relay.maintenance.database import LazyDatabase
 from relay.maintenance.pruning import (
-    KEYS,
-    Behind,
+    KEYS_AT_ONCE,
     Extent,
-    Keys,
+    IdempotencyKeyPruner,
     OutboxPruner,
     Pruner,
+    SinkBehind,
     SinkPruner,
     saga_pruner,
 )
-from relay.maintenance.site import Site
 from relay.outbox.store import open_store
 from relay.runtime.loop import Loop, Service
 
 log = structlog.get_logger()
 
-_REST = 4  # times as long as the work before it
+_PAUSE_FACTOR = 4  # a pause lasts this many times as long as the work before it
 _IDLE = 1.0
 _EXTENT_INTERVAL = 30.0
 _KEY_INTERVAL = 60.0
 _REPORT_INTERVAL = 60.0
-# Pages with rows of every age are read at most this often in one retention.
+# A range of pages whose rows expire one by one is read at most this many times in a retention period.
 _MOST_VISITS = 20
 
 
@@ -75,9 +75,11 @@ class Schedule:
         self._extent = extent
 
 
-class _TableLoop:
-    def __init__(self, name: str, settings: Settings, build: Callable[[Site], Pruner]) -> None:
-        self.name, self._site, self._build = name, Site(settings), build
+class _PruningLoop:
+    """Prunes one table, and pauses between transactions so that it leaves the database mostly idle."""
+
+    def __init__(self, name: str, settings: Settings, build: Callable[[LazyDatabase], Pruner]) -> None:
+        self.name, self._db, self._build = name, LazyDatabase(settings), build
         self._schedule: Schedule | None = None
         self._rows = 0
         self._next_report = 0.0
@@ -85,10 +87,10 @@ class _TableLoop:
 
     def step(self) -> float:
         started = time.monotonic()
-        schedule = self._schedule = self._schedule or Schedule(self._build(self._site))
+        schedule = self._schedule = self._schedule or Schedule(self._build(self._db))
         try:
             rows = schedule.step(started)
-        except Behind as why:
+        except SinkBehind as why:
             self._behind_since = self._behind_since or started
             if started - self._behind_since > 10 * _REPORT_INTERVAL:
                 log.warning("pruning_waits", what=schedule.pruner.name, why=str(why))
@@ -99,42 +101,44 @@ class _TableLoop:
         if self._rows and started >= self._next_report:
             log.info("pruned", what=schedule.pruner.name, rows=self._rows)
             self._rows, self._next_report = 0, started + _REPORT_INTERVAL
-        return _IDLE if rows is None else min(_REST * (time.monotonic() - started), _IDLE)
+        return _IDLE if rows is None else min(_PAUSE_FACTOR * (time.monotonic() - started), _IDLE)
 
     def recover(self) -> None:
-        self._site.close()
+        self._db.close()
 
     close = recover
 
 
-class _KeyLoop:
-    """Holds a connection only while it works."""
+class _IdempotencyKeyLoop:
+    """Deletes expired idempotency keys once a minute. It keeps no connection in between."""
 
     name = "retention-keys"
 
     def __init__(self, settings: Settings) -> None:
-        self._site = Site(settings)
-        # The other loops go first: they say what is wrong with the database, if anything is.
+        self._db = LazyDatabase(settings)
+        # Starts late, so that the main loops are the ones to report a database that is not set up.
         self._due = time.monotonic() + _IDLE
 
     def step(self) -> float:
         started = time.monotonic()
         if started < self._due:
             return _IDLE
-        keys = Keys(self._site)
-        if keys.allowed() and keys.expire() == KEYS:
-            return min(_REST * (time.monotonic() - started), _IDLE)
-        self._site.close()
+        keys = IdempotencyKeyPruner(self._db)
+        if keys.allowed() and keys.expire() == KEYS_AT_ONCE:
+            return min(_PAUSE_FACTOR * (time.monotonic() - started), _IDLE)
+        self._db.close()
         self._due = started + _KEY_INTERVAL
         return _IDLE
 
     def recover(self) -> None:
-        self._site.close()
+        self._db.close()
 
     close = recover
 
 
 class RetentionService:
+    """The retention loops, as a service for the supervisor."""
+
     linger = 0.0
 
     def __init__(self, loops: list[Loop]) -> None:
@@ -148,19 +152,19 @@ class RetentionService:
 def retention_services(
     settings: Settings, cluster: Cluster, *, publishes: bool, sinks: list[str]
 ) -> list[Service]:
-    loops: list[Loop] = [_KeyLoop(settings)]
+    loops: list[Loop] = [_IdempotencyKeyLoop(settings)]
     if publishes and (kept := settings.outbox.retention):
-        loops.append(_TableLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
+        loops.append(_PruningLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
     for sink in sinks:
         if sink in settings.sinks and (kept := settings.sinks[sink].retention):
             build = partial(SinkPruner, sink=sink, retention=kept, cluster=cluster)
-            loops.append(_TableLoop(f"retention-sink-{sink}", settings, build))
+            loops.append(_PruningLoop(f"retention-sink-{sink}", settings, build))
     if (kept := settings.sagas.retention) and any(
         settings.sinks[s].sagas for s in sinks if s in settings.sinks
     ):
-        loops.append(_TableLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
+        loops.append(_PruningLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
     return [RetentionService(loops)]
 
 
-def _of_outbox(site: Site, retention: float) -> Pruner:
-    return OutboxPruner(site, open_store(site.conn, site.settings), retention)
+def _of_outbox(db: LazyDatabase, retention: float) -> Pruner:
+    return OutboxPruner(db, open_store(db.conn, db.settings), retention)

@@ -1,4 +1,4 @@
-"""A sink's offsets, for an operator: where they are, and moving them while the sink is stopped."""
+"""Reads a sink's offsets, and resets them while the sink is stopped."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ from relay.inbox.consumer.offsets import MARK, Offsets, find_gap, is_foreign, is
 from relay.inbox.setup import open_inbox
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, partitions_of
-from relay.kafka.scanner import members_of
+from relay.kafka.groups import members_of
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 
-# Forgetting a long history is one statement.
+# Long, because --reprocess deletes all the dedup records in one statement.
 _RESET_TIMEOUT = 86400
 _GROUP_IS_ACTIVE = (
     KafkaError.UNKNOWN_MEMBER_ID,
@@ -32,22 +32,22 @@ _GROUP_IS_ACTIVE = (
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a sink stands in one partition."""
+class PartitionOffsets:
+    """A sink's offsets in one partition, beside the partition's own. The fields are keys of the JSON output."""
 
     topic: str
     partition: int
     topic_id: str
     stored: int | None  # the database's offset, unless it is that of a deleted topic
     committed: int | None  # the group's offset in Kafka
-    next: int | None  # where the sink goes on; None if its `start` decides
+    next: int | None  # where the sink resumes; None if its `start` setting decides
     earliest: int
     latest: int
     pruned_below: int
     gap: str | None
     skipped: int = 0  # records that a jump of the group's offset passed over
     skipped_from: int | None = None
-    ignored: bool = False  # the group's offset is somebody else's, and does not count
+    ignored: bool = False  # the group's offset was committed by another program, and is ignored
 
     @property
     def key(self) -> Partition:
@@ -58,10 +58,12 @@ class Place:
         return None if self.next is None else max(self.latest - max(self.next, self.earliest), 0)
 
 
-Moves = dict[Place, int]
+Moves = dict[PartitionOffsets, int]
 
 
 class SinkOffsets:
+    """Reads and resets one sink's offsets, in the database and in its consumer group."""
+
     def __init__(self, conn: Connection, settings: Settings, cluster: Cluster, sink: str) -> None:
         self._conn, self._settings, self._cluster, self._sink = conn, settings, cluster, sink
         self.group = settings.group_of(sink)
@@ -70,12 +72,12 @@ class SinkOffsets:
         self._queries = Queries("ops/offsets", schema=schema, sink=sql.Literal(sink), table=table)
 
     def topics(self) -> list[str]:
-        """The sink's own, or else those that it has read."""
+        """The topics in the sink's settings, or else those in which it has stored offsets."""
         own = self._settings.sinks.get(self._sink)
         return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
 
-    def places(self, names: Collection[str]) -> tuple[list[Place], list[str]]:
-        """Also returns why any of the topics cannot be read."""
+    def read_partitions(self, names: Collection[str]) -> tuple[list[PartitionOffsets], list[str]]:
+        """Returns the offsets in each partition of these topics, and an error for each topic that cannot be read."""
         cluster, stored = self._cluster, self._offsets.stored(self._conn)
         topics = cluster.describe(names)
         partitions = partitions_of(topics)
@@ -83,7 +85,7 @@ class SinkOffsets:
         highest = cluster.end_offsets(partitions, committed=False)
         group = cluster.group_offsets(self.group, partitions)
         inherited, jumps = self._offsets.inherited(self._conn), self._offsets.jumps.read(self._conn)
-        places = []
+        parts = []
         for key in partitions:
             topic, position, committed = key[0], stored.get(key), group.get(key)
             if position and position.topic_id != topics[topic].id:
@@ -103,27 +105,30 @@ class SinkOffsets:
                 gap = gap or find_gap(upcoming, earliest[key], highest[key])
             offsets = position.offset if position else None, committed.offset if committed else None, upcoming
             pruned_below = position.pruned_below if position else 0
-            place = Place(*key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap)
+            part = PartitionOffsets(
+                *key, topics[topic].id, *offsets, earliest[key], latest[key], pruned_below, gap
+            )
             if position and (jump := jumps.get(key)):
-                place = replace(place, skipped=jump.records, skipped_from=jump.first)
-            places.append(replace(place, ignored=is_foreign(committed) and place.committed != upcoming))
-        return places, [info.error for info in topics.values() if info.error]
+                part = replace(part, skipped=jump.records, skipped_from=jump.first)
+            parts.append(replace(part, ignored=is_foreign(committed) and part.committed != upcoming))
+        return parts, [info.error for info in topics.values() if info.error]
 
     def members(self) -> int:
         return members_of(self._cluster, self.group)
 
-    def at_time(self, places: list[Place], moment: datetime) -> Moves:
+    def at_time(self, parts: list[PartitionOffsets], moment: datetime) -> Moves:
         """Each partition's first record at or after the moment, or else its end."""
         spec = OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0))
-        found = self._cluster.offsets([place.key for place in places], spec, committed=True)
-        return {place: place.latest if found[place.key] < 0 else found[place.key] for place in places}
+        found = self._cluster.offsets([part.key for part in parts], spec, committed=True)
+        return {part: part.latest if found[part.key] < 0 else found[part.key] for part in parts}
 
-    def shifted(self, places: list[Place], by: int) -> Moves:
-        if any(place.next is None for place in places):
+    def shifted(self, parts: list[PartitionOffsets], by: int) -> Moves:
+        if any(part.next is None for part in parts):
             raise RelayError(
-                f"Sink {self._sink} has no offsets to shift. Use --to-earliest, --to-latest or --to-datetime."
+                f"Sink {self._sink} has no offsets to shift.",
+                fix="Use --to-earliest, --to-latest or --to-datetime.",
             )
-        return {place: min(max((place.next or 0) + by, place.earliest), place.latest) for place in places}
+        return {part: min(max((part.next or 0) + by, part.earliest), part.latest) for part in parts}
 
     def check(self, moves: Moves, *, reprocess: bool) -> None:
         """Raises if the reset is not safe."""
@@ -133,16 +138,17 @@ class SinkOffsets:
             # The events before a parked one would be read again, and be held behind it.
             if count := self._conn.value(self._queries["count_set_aside"], starts=_starts(moves)):
                 raise RelayError(
-                    f"{count} of the events to reprocess are parked or held. Retry or discard them first: "
-                    f"`relay parked list --sink {self._sink}`."
+                    f"{count} of the events to reprocess are parked or held.",
+                    fix=f"Retry or discard them first: `relay parked list --sink {self._sink}`.",
                 )
             return
-        for place, offset in moves.items():
-            if offset < min(place.pruned_below, place.latest):
+        for part, offset in moves.items():
+            if offset < min(part.pruned_below, part.latest):
                 raise RelayError(
-                    f"Partition {place.partition} of {place.topic} would go back to {offset}, but event ids "
-                    f"below {place.pruned_below} were pruned: those events would take effect again, and the "
-                    "later ones would not. Choose a later offset, or add --reprocess to apply them all again."
+                    f"Partition {part.partition} of {part.topic} would go back to {offset}, but event "
+                    f"ids below {part.pruned_below} were pruned: those events would take effect again, "
+                    "and the later ones would not.",
+                    fix="Choose a later offset, or add --reprocess to apply them all again.",
                 )
 
     def count_ids(self, moves: Moves) -> tuple[int, int]:
@@ -151,7 +157,7 @@ class SinkOffsets:
         return count, unprocessed
 
     def reset(self, moves: Moves, *, reprocess: bool, reason: str | None) -> int:
-        """Returns how many event ids it forgot."""
+        """Moves the offsets, and returns how many dedup records it deleted."""
         conn, database, forgotten = self._conn, self._settings.database, 0
         with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
             conn.run(sink_queries(self._settings, self._sink)["take_positioning_turn"])
@@ -163,8 +169,8 @@ class SinkOffsets:
             }
             fresh = {replace(p, pruned_below=pruned.get(p, 0)): offset for p, offset in moves.items()}
             self.check(fresh, reprocess=reprocess)
-            for place, offset in moves.items():
-                self._offsets.reset(conn, place.key, place.topic_id, offset)
+            for part, offset in moves.items():
+                self._offsets.reset(conn, part.key, part.topic_id, offset)
             if reprocess:
                 forgotten = conn.run(self._queries["forget_ids"], **self._range(moves)).rowcount
                 conn.run(self._queries["forget_sequences"])
@@ -175,8 +181,11 @@ class SinkOffsets:
         return forgotten
 
     def _commit_to_group(self, moves: Moves) -> None:
-        """Kafka refuses this while the group has a member. It is marked, so it counts only if we commit too."""
-        offsets = [(*place.key, offset, MARK) for place, offset in moves.items()]
+        """Commits the new offsets to the consumer group, which Kafka refuses while the group has a member.
+
+        They carry the relay's mark, so a sink ignores them if the database's transaction then fails to commit.
+        """
+        offsets = [(*part.key, offset, MARK) for part, offset in moves.items()]
         for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
             if code in _GROUP_IS_ACTIVE:
                 raise self._running("a member")
@@ -186,35 +195,35 @@ class SinkOffsets:
 
     def _running(self, members: str) -> RelayError:
         return RelayError(
-            f"Sink {self._sink} is running: group {self.group} has {members}. Stop it first. A killed or "
-            "static member stays in the group until its session times out."
+            f"Sink {self._sink} is running: group {self.group} has {members}.",
+            fix="Stop it first. A killed or static member stays in the group until its session times out.",
         )
 
     def _range(self, moves: Moves) -> dict[str, object]:
-        places, _ = self.places(self.topics())
-        rewound = {place.key for place, offset in moves.items() if offset <= place.earliest}
+        parts, _ = self.read_partitions(self.topics())
+        rewound = {part.key for part, offset in moves.items() if offset <= part.earliest}
         return {
             "starts": _starts(moves),
-            "everything": bool(rewound) and all(p.key in rewound for p in places),
+            "everything": bool(rewound) and all(p.key in rewound for p in parts),
         }
 
 
 def describe_moves(moves: Moves) -> list[dict[str, object]]:
     return [
         {
-            "topic": place.topic,
-            "partition": place.partition,
-            "from": place.next,
+            "topic": part.topic,
+            "partition": part.partition,
+            "from": part.next,
             "to": offset,
-            "gap": place.gap,
-            **({"skipped": place.skipped, "skipped_from": place.skipped_from} if place.skipped else {}),
+            "gap": part.gap,
+            **({"skipped": part.skipped, "skipped_from": part.skipped_from} if part.skipped else {}),
         }
-        for place, offset in moves.items()
+        for part, offset in moves.items()
     ]
 
 
 def _starts(moves: Moves) -> Jsonb:
     starts: dict[str, dict[str, int]] = {}
-    for place, offset in moves.items():
-        starts.setdefault(place.topic, {})[str(place.partition)] = offset
+    for part, offset in moves.items():
+        starts.setdefault(part.topic, {})[str(part.partition)] = offset
     return Jsonb(starts)

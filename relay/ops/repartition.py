@@ -22,7 +22,7 @@ from relay.config import Settings
 from relay.errors import KafkaUnavailable, RelayError
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
-from relay.kafka.groups import Reader, group_names, read_groups
+from relay.kafka.groups import GroupProgress, group_names, read_groups
 from relay.ops.topics import describe_topics
 from relay.outbox.delivery.routes import Routes
 from relay.postgres import audit
@@ -42,11 +42,14 @@ _STREAMS_SUFFIXES = ("-changelog", "-repartition")
 
 
 class _NotYet(Exception):
-    """Its message completes "waiting for"."""
+    """A step must be tried again later. The message completes the phrase "waiting for"."""
 
 
 class Repartition:
-    """Making one changes nothing. It raises RelayError if the topic cannot be repartitioned."""
+    """One move of a topic's pin.
+
+    The constructor changes nothing, and raises RelayError if the topic cannot be repartitioned.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,9 @@ class Repartition:
         self._cancelled = False
         if not self._routes.pinned:
             raise RelayError(
-                'outbox.partitions is "follow", so publishers would not pause. Set it to "pinned" first.'
+                'outbox.partitions is "follow", so publishers would not pause.',
+                setting="outbox.partitions",
+                fix='Set it to "pinned" first.',
             )
         internal = RelayError(f"{topic} is an internal topic, whose owner relies on where its keys are.")
         if topic.startswith("__"):
@@ -78,12 +83,14 @@ class Repartition:
         ):
             raise internal
         if not self.state.partitions:
-            raise RelayError(f"Cannot repartition: {self.state.error}. `relay topic show` lists the pins.")
+            raise RelayError(
+                f"Cannot repartition: {self.state.error}.", fix="`relay topic show` lists the pins."
+            )
         self.target = to or self.state.partitions
         self.grows = self.target > self.state.partitions
 
     def run(self, timeout: float, note: Callable[[str], None]) -> None:
-        """`note` is told what is being waited for. Unless this returns, the pin is as it was."""
+        """Moves the pin, and tells `note` what it is waiting for. If it raises, the pin is unchanged."""
         self._deadline, self._note = time.monotonic() + timeout, note
         # Pinned before it grows, or a first publish in between would move the keys of earlier producers.
         before = self._routes.pins(self._conn, [self._topic])
@@ -94,7 +101,7 @@ class Repartition:
         try:
             paused_at = time.monotonic()
             for outbox, lane in self._conn.run(self._queries["lanes"]).fetchall():
-                self._wait(partial(self._pass_through, outbox, lane))
+                self._wait(partial(self._wait_for_lane, outbox, lane))
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))
             starts = self._wait(lambda: self._cluster.start_offsets(partitions))
@@ -112,7 +119,10 @@ class Repartition:
                 self._conn.run(self._queries["resume"], topic=self._topic, until=self._paused_until)
 
     def cancel(self) -> None:
-        """For a signal handler. An exception from one could leave the connection unable to end the pause."""
+        """Makes `run` stop at its next wait.
+
+        A signal handler calls this instead of raising, which could leave the connection unable to end the pause.
+        """
         self._cancelled = True
 
     def _wait(self, attempt: Callable[[], T]) -> T:
@@ -131,8 +141,9 @@ class Repartition:
                 awaited = "a publisher to finish its batch"
             if time.monotonic() >= self._deadline:
                 raise RelayError(
-                    f"Timed out waiting for {awaited}. The pin is unchanged, and events flow as before. Run "
-                    "it again with a longer --timeout, or with --ignore-group NAME for a group that needs no order."
+                    f"Timed out waiting for {awaited}. The pin is unchanged, and events flow as before.",
+                    fix="Run it again with a longer --timeout, or with --ignore-group NAME for a group "
+                    "that needs no order.",
                 )
             if time.monotonic() >= next_note:
                 next_note = time.monotonic() + _NOTE_INTERVAL
@@ -160,17 +171,20 @@ class Repartition:
                 raise
             if error.code() != KafkaError.INVALID_PARTITIONS:  # it has them, and not every broker knows yet
                 raise RelayError(
-                    f"Kafka would not grow {self._topic}: {explain(error)}. Have it grown to {self.target} "
-                    "partitions with Kafka's tools, then run this again."
+                    f"Kafka would not grow {self._topic}: {explain(error)}.",
+                    fix=f"Have it grown to {self.target} partitions with Kafka's tools, then run this again.",
                 ) from None
 
-    def _wait_for_groups(self, behind: Callable[[Reader], int]) -> list[str]:
-        """Polls only the groups that are not ready, but ends on a look at all of them."""
+    def _wait_for_groups(self, behind: Callable[[GroupProgress], int]) -> list[str]:
+        """Waits until every group is ready, and returns their names.
+
+        It polls only the groups that were not ready, and then checks all of them once more.
+        """
         unready: dict[str, str] = {}
 
         def look_at(groups: list[str]) -> list[str]:
             unready.clear()
-            readers: list[Reader] = []
+            readers: list[GroupProgress] = []
             for some in read_groups(self._cluster, groups, [self._topic]):
                 self._renew()
                 readers += [reader for _, reader in some]
@@ -195,8 +209,8 @@ class Repartition:
         self._renewed = time.monotonic()
         if self._paused_until is None:
             raise RelayError(
-                f"Another repartition has paused {self._topic}. If it has died, its pause ends within "
-                f"{LEASE:g} s."
+                f"Another repartition has paused {self._topic}.",
+                fix=f"If it has died, its pause ends within {LEASE:g} s.",
             )
         self._note(f"Paused {self._topic}. Its events wait in the outbox.")
 
@@ -212,14 +226,14 @@ class Repartition:
         if self._paused_until is None or not self._conn.value(self._queries["is_ahead"], until=old):
             raise self._lapsed()
 
-    def _pass_through(self, outbox: str, lane: int) -> None:
+    def _wait_for_lane(self, outbox: str, lane: int) -> None:
         with self._conn.atomic(self._begin):
             self._conn.run(self._queries["lock_lane"], outbox=outbox, lane=lane)
 
     def _switch(self, info: TopicInfo, detail: dict[str, object]) -> None:
         conn, topic = self._conn, self._topic
         with conn.atomic(self._begin):
-            # Or the pause could end, and a batch leave under the old pin, between the check and the commit.
+            # Without these locks the pause could end before the commit, and a batch be sent under the old pin.
             conn.run(self._queries["lock_all_lanes"])
             old = self._routes.pins(conn, [topic])[topic].partitions
             mine = {"topic": topic, "topic_id": info.id, "until": self._paused_until}
@@ -229,6 +243,7 @@ class Repartition:
 
     def _lapsed(self) -> RelayError:
         return RelayError(
-            f"The pause of {self._topic} lapsed, or the topic was created again, so events may have been "
-            "published meanwhile. The pin was not moved. Run it again."
+            f"The pause of {self._topic} lapsed, or the topic was created again, so events may have "
+            "been published meanwhile. The pin was not moved.",
+            fix="Run it again.",
         )

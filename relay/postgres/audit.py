@@ -1,3 +1,5 @@
+"""Writes operators' actions to the audit table."""
+
 import getpass
 import os
 import socket
@@ -5,8 +7,8 @@ import socket
 from psycopg.types.json import Jsonb
 
 from relay.config import DatabaseSettings
-from relay.emitter import dump_json
 from relay.postgres.connection import Connection
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 
@@ -19,7 +21,7 @@ def record(
     reason: str | None,
     detail: object,
 ) -> None:
-    """Call it in the transaction that does what it records."""
+    """Adds a row to the audit table. Call it in the transaction that does what it records."""
     conn.run(
         Queries("postgres/schema", schema=schema_of(settings))["audit"],
         actor=actor(),

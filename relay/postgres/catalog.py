@@ -16,6 +16,8 @@ _SCHEMA = Queries("postgres/schema")
 
 @dataclass(frozen=True)
 class Column:
+    """A column's name, type and constraints."""
+
     name: str
     type: str  # without length or precision, and past any domain
     exact_type: str = ""
@@ -48,6 +50,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """A table and its columns. Its `oid` is 0 if it has yet to be created."""
+
     schema: str
     name: str
     columns: dict[str, Column]
@@ -62,7 +66,7 @@ class Table:
         return self.identifier.as_string()
 
     def sequence_for(self, column: str) -> sql.Identifier:
-        """Within the 63 bytes of a name."""
+        """A name for a column's sequence, shortened to PostgreSQL's limit of 63 bytes."""
         stem = self.name.encode()[: 58 - len(column)].decode(errors="ignore")
         return sql.Identifier(self.schema, f"{stem}_{column}_seq")
 
@@ -72,7 +76,7 @@ class Table:
         folded = {column.lower(): column for column in self.columns}
         near = difflib.get_close_matches(name.lower(), folded, 1)
         hint = f"Did you mean {folded[near[0]]!r}?" if near else f"It has: {', '.join(self.columns)}."
-        raise ConfigError(f"{setting}: {self} has no column {name!r}. {hint}")
+        raise ConfigError(f"{self} has no column {name!r}.", setting=setting, fix=hint)
 
 
 def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]:
@@ -80,7 +84,7 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
     if conn is None:
         if not re.fullmatch(r"([a-z_]\w*\.)?[a-z_]\w*", name) or name != name.lower():
             raise ConfigError(
-                f"{setting}: only PostgreSQL can read the name {name!r}. Set RELAY_DATABASE_URL."
+                f"only PostgreSQL can read the name {name!r}.", setting=setting, fix="Set RELAY_DATABASE_URL."
             )
         schema, _, table = name.rpartition(".")
         return schema or "public", table
@@ -89,12 +93,14 @@ def qualify(conn: Connection | None, name: str, setting: str) -> tuple[str, str]
     except psycopg.DataError:
         parts = []
     if len(parts) not in (1, 2):
-        raise ConfigError(f"""{setting}: write {name!r} as in SQL: shop.orders, or '"Shop"."Orders"'.""")
+        raise ConfigError(
+            f"""write {name!r} as in SQL: shop.orders, or '"Shop"."Orders"'.""", setting=setting
+        )
     return (parts[0], parts[1]) if len(parts) == 2 else (current_schema or "public", parts[0])
 
 
 def find_table(conn: Connection, name: str, setting: str) -> Table | None:
-    """Needs no right on the table's schema, so that `relay doctor` can print the missing ones."""
+    """The table, or None. This needs no right on its schema, so that `relay doctor` can print the missing rights."""
     qualify(conn, name, setting)
     found = conn.run(_SCHEMA["table"], table=name).fetchone()
     if found is None:
@@ -108,7 +114,7 @@ def require_table(conn: Connection, name: str, setting: str, fix: str) -> Table:
     table = find_table(conn, name, setting)
     if table is None:
         case = " Names with capitals need double quotes, as in SQL." if name != name.lower() else ""
-        raise ConfigError(f"{setting}: there is no table {name}. {fix}{case}")
+        raise ConfigError(f"there is no table {name}.", setting=setting, fix=fix + case)
     return table
 
 
@@ -117,6 +123,11 @@ def has_unique_key(conn: Connection, table: Table, columns: list[str]) -> bool:
 
 
 def index_is_valid(conn: Connection, schema: str, name: str) -> bool | None:
-    """None if there is no such index."""
+    """Whether an index's build has finished, or None if there is no such index."""
     valid: bool | None = conn.value(_SCHEMA["index_is_valid"], schema=schema, name=name)
     return valid
+
+
+def last_pages(conn: Connection, table: Table) -> str:
+    """The ctid at which the table's last few pages begin. A sample reads its newest rows from there."""
+    return str(conn.value(_SCHEMA["last_pages"], oid=table.oid))

@@ -19,8 +19,11 @@ _LOCK_ATTEMPTS = 60
 
 
 @dataclass(frozen=True)
-class Step:
-    """A note on what is done, and the statements that do it. Each step can be interrupted and planned anew."""
+class MigrationStep:
+    """One step of `relay migrate`: its statements, and a note for the user.
+
+    If a step is interrupted, the next run plans it again.
+    """
 
     note: str
     statements: tuple[sql.Composable, ...] = ()
@@ -44,7 +47,9 @@ class Step:
                 return
             except psycopg.errors.LockNotAvailable:
                 time.sleep(0.5)
-        raise RelayError(f"A long transaction keeps a table locked ({self.note}). End it, and migrate again.")
+        raise RelayError(
+            f"A long transaction keeps a table locked ({self.note}).", fix="End it, and migrate again."
+        )
 
 
 def schema_of(settings: DatabaseSettings) -> sql.Identifier:
@@ -63,17 +68,21 @@ def applied_versions(conn: Connection, settings: DatabaseSettings) -> set[int]:
 
 
 def require_migrated(conn: Connection, settings: DatabaseSettings) -> None:
-    """A schema that is ahead of this release is fine: migrations only add."""
+    """Raises ConfigError if a migration is missing. A newer schema is accepted, because migrations only add."""
     try:
         missing = _migrations().keys() - applied_versions(conn, settings)
     except psycopg.errors.InsufficientPrivilege as error:
-        raise ConfigError(f"{error.diag.message_primary}. `relay doctor` prints the GRANTs.") from None
+        raise ConfigError(
+            f"{error.diag.message_primary}.", see_doctor="`relay doctor` prints the GRANTs."
+        ) from None
     if missing:
-        raise ConfigError(f"The schema {settings.schema_name!r} is not up to date. Run `relay migrate`.")
+        raise ConfigError(
+            f"The schema {settings.schema_name!r} is not up to date.", fix="Run `relay migrate`."
+        )
 
 
-def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[Step]:
-    """Without a connection, plans for an empty database."""
+def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iterator[MigrationStep]:
+    """The steps that apply the missing migrations. Without a connection, plans for an empty database."""
     schema = schema_of(settings)
     [(has_schema, has_ledger)] = (
         conn.run(Queries("postgres/schema")["state"], schema=settings.schema_name)
@@ -84,7 +93,7 @@ def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iter
         # Even IF NOT EXISTS needs the right to create schemas, which the owner of a ready one may lack.
         names = ["ledger"] if has_schema else ["create_schema", "ledger"]
         statements = tuple(fragment("postgres/schema", name, schema=schema) for name in names)
-        yield Step(f"created the ledger in schema {settings.schema_name}", statements)
+        yield MigrationStep(f"created the ledger in schema {settings.schema_name}", statements)
     applied = applied_versions(conn, settings) if conn else set()
     for version, name in _migrations().items():
         if version not in applied:
@@ -96,20 +105,20 @@ def migration_steps(conn: Connection | None, settings: DatabaseSettings) -> Iter
                 version=sql.Literal(version),
                 name=sql.Literal(name),
             )
-            yield Step(f"applied migration {name}", (body, record))
+            yield MigrationStep(f"applied migration {name}", (body, record))
 
 
 def index_name(purpose: str, table: str, definition: sql.Composable) -> str:
-    """Changes with the definition, so that an index built for other settings is never taken for ours."""
+    """An index's name. It has a hash of the definition, so an index built for other settings has another name."""
     return f"relay_{purpose}_{zlib.crc32((table + definition.as_string()).encode()):08x}"
 
 
 def index_steps(
     conn: Connection | None, table: Table, purpose: str, definition: sql.Composable
-) -> Iterator[Step]:
+) -> Iterator[MigrationStep]:
     """Builds the index without blocking writers, and again if an earlier build was interrupted."""
 
-    def build(schema: str, relation: str, *, concurrently: bool) -> Iterator[Step]:
+    def build(schema: str, relation: str, *, concurrently: bool) -> Iterator[MigrationStep]:
         name = index_name(purpose, relation, definition)
         valid = index_is_valid(conn, schema, name) if conn else None
         if valid:
@@ -125,7 +134,7 @@ def index_steps(
             definition=definition,
         )
         statements = (create,) if valid is None else (drop, create)
-        yield Step(f"built index {name} on {relation}", statements, transactional=not concurrently)
+        yield MigrationStep(f"built index {name} on {relation}", statements, transactional=not concurrently)
 
     if conn and table.partitioned:
         if index_is_valid(conn, table.schema, index_name(purpose, table.name, definition)):
@@ -137,10 +146,10 @@ def index_steps(
 
 
 @contextmanager
-def migration_turn(settings: DatabaseSettings) -> Iterator[None]:
-    """One `migrate` at a time. The lock has its own connection, since index builds need no transaction."""
+def migration_lock(settings: DatabaseSettings) -> Iterator[None]:
+    """Lets one `migrate` run at a time. The lock has its own connection, as index builds run outside a transaction."""
     queries = Queries("postgres/schema")
-    with connect(settings) as conn, conn.atomic(queries["begin_turn"]):
-        while not conn.value(queries["take_turn"]):
+    with connect(settings) as conn, conn.atomic(queries["begin_lock"]):
+        while not conn.value(queries["try_lock"]):
             time.sleep(0.2)
         yield

@@ -9,7 +9,6 @@ import structlog
 from psycopg import sql
 
 from relay.config import Settings
-from relay.emitter import dump_json
 from relay.errors import BadEvent, ConfigError
 from relay.errors.text import describe
 from relay.event import Event
@@ -18,6 +17,7 @@ from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.python import PythonHandler
 from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import Connection
+from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import require_migrated, schema_of
 from relay.postgres.queries import Queries
 from relay.runtime import metrics
@@ -49,9 +49,9 @@ class Orchestrator(PythonHandler):
         outbox, schema = map_outbox(conn, self._settings), schema_of(database)
         if "topic" not in outbox.columns:
             raise ConfigError(
-                "Sagas send each command to its step's topic, and the outbox has no column for one. "
-                f"Run `ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text`, "
-                "then `relay migrate`."
+                "Sagas send each command to its step's topic, and the outbox has no column for one.",
+                fix="Run this, then `relay migrate`:",
+                sql=f"ALTER TABLE {outbox.table.identifier.as_string()} ADD COLUMN topic text;",
             )
         functions: dict[str, str] = dict(
             conn.run(Queries("postgres/schema", schema=schema)["emit_functions"])

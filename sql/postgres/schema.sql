@@ -18,18 +18,20 @@ SELECT version FROM {schema}.migrations;
 -- name: record
 INSERT INTO {schema}.migrations (version, name) VALUES ({version}, {name});
 
--- name: take_turn
--- Polled, never waited for: a waiting statement holds a snapshot, which a concurrent index build waits for.
+-- name: try_lock
+-- The lock is polled for, because a waiting statement holds a snapshot, which a concurrent index build waits for.
 SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0));
 
--- name: begin_turn
+-- name: begin_lock
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = 0;
 
 -- name: begin_step
--- A short wait for locks: the application's statements queue behind one that waits.
+-- A short wait for locks: the application's statements queue behind one that waits. Compiling a statement
+-- can take a second, during which the step would keep its locks.
 BEGIN;
 SET LOCAL lock_timeout = '500ms';
+SET LOCAL jit = off;
 
 -- name: create_outbox
 -- A mark adds a second entry to both unique indexes. They leave room for it, so that it need not split a page.
@@ -97,7 +99,7 @@ CREATE SEQUENCE {sequence} OWNED BY {table}.id;
 ALTER TABLE {table} ALTER COLUMN id SET DEFAULT nextval({sequence_name});
 
 -- name: share_sequence
--- Whoever inserts into an adopted table today must still be able to.
+-- Roles that already insert into an adopted inbox need the new sequence too.
 GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;
 
 -- name: add_processed_at
@@ -111,3 +113,6 @@ ALTER TABLE {table} ALTER COLUMN processed_at DROP DEFAULT;
 -- name: audit
 INSERT INTO {schema}.audit (actor, action, subject, reason, detail)
 VALUES (%(actor)s || ' as ' || session_user, %(action)s, %(subject)s, %(reason)s, %(detail)s);
+
+-- name: last_pages
+SELECT format('(%%s,0)', greatest(pg_relation_size(%(oid)s::oid) / current_setting('block_size')::int - 20, 0));

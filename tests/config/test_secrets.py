@@ -9,7 +9,8 @@ from relay.config import Settings
 from relay.errors import ConfigError, Unavailable, secrets
 from relay.errors.text import describe
 from relay.kafka.clients import build_client
-from relay.postgres.connection import connect, parse_url
+from relay.postgres.connection import connect
+from relay.postgres.credentials import parse_url
 from tests.support.topics import unique_name
 
 MALFORMED = [
@@ -130,7 +131,7 @@ def test_an_error_that_cannot_be_printed_is_still_described():
         def __str__(self):
             raise AttributeError
 
-    assert describe(Unprintable()).startswith("Unprintable")
+    assert describe(Unprintable()) == "Unprintable: (no message)"
 
 
 LEAKY_HANDLER = """

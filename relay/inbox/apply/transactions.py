@@ -71,7 +71,7 @@ class Transactions:
                 self._advance(conn, {})
             except psycopg.ProgrammingError as error:
                 raise ConfigError(
-                    f"Sink {self._name}: {describe(error)}.", fix="`relay doctor` prints the fix."
+                    f"Sink {self._name}: {describe(error)}.", see_doctor="`relay doctor` prints the fix."
                 ) from None
             if self._handler:
                 self._handler.check(conn)

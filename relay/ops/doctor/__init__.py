@@ -1,4 +1,4 @@
-"""`relay doctor`: checks that change nothing. One that depends on another's success is left out if that fails."""
+"""The read-only checks of `relay doctor`. A check is skipped if one that it depends on has failed."""
 
 import difflib
 import os
@@ -13,17 +13,17 @@ from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
 from relay.ops.doctor import database, outbox, rights, sinks, topics
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
-from relay.postgres.connection import connection_parameters
+from relay.postgres.credentials import connection_parameters
 
 __all__ = ["Report", "examine"]
 
 
 def examine(settings: Settings, role: str | None = None) -> Report:
-    """`role` is the one whose rights are checked, if it is not the one that connects."""
+    """Runs every check. `role` is the one whose rights are checked, if it is not the one that connects."""
     report, cluster = Report(), Cluster(settings, timeout=10)
     _check_variables(report, settings)
     handlers = sinks.check_settings(report, settings)
-    outgoing = topics.Outgoing()
+    outbox_topics = topics.OutboxTopics()
     try:
         if not settings.database.password_command:
             connection_parameters(settings.database)
@@ -33,17 +33,17 @@ def examine(settings: Settings, role: str | None = None) -> Report:
                 rights.check(report, conn, settings, mapping, role)
                 usable = database.check_schema(report, conn, settings) and not report.has_error("rights")
                 if mapping:
-                    outgoing = outbox.check(report, conn, settings, mapping, role, usable=usable)
+                    outbox_topics = outbox.check(report, conn, settings, mapping, role, usable=usable)
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
     except ConfigError as error:
-        report.add("error", "settings", str(error), AGAIN)
+        report.add_error("settings", error)
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
     try:
-        topics.check(report, cluster, settings, outgoing)
+        topics.check(report, cluster, settings, outbox_topics)
     except ConfigError as error:
-        report.add("error", "settings", str(error), AGAIN)
+        report.add_error("settings", error)
     except Unavailable as error:
         command = ["kafka-broker-api-versions.sh", "--bootstrap-server", settings.kafka.brokers]
         problem = (
@@ -56,7 +56,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
 
 
 def _check_variables(report: Report, settings: Settings) -> None:
-    """A daemon ignores a variable that it does not know, so a misspelt one would go unnoticed."""
+    """Warns of misspelt RELAY_ variables, which a daemon ignores silently."""
     report.ran("settings")
     known = known_variables(settings)
     for name in sorted(os.environ):

@@ -1,29 +1,31 @@
-"""Whether a topic's existing keys sit where the relay would put them. If not, new events can overtake old ones."""
+"""Checks that a topic's keys are in the partitions that the relay would choose.
+
+If they are not, an aggregate's new events can be read before its old ones.
+"""
 
 import shlex
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
 from psycopg import sql
 
 from relay.config import Settings
 from relay.formats import format_of_key
-from relay.kafka.clients import build_client
-from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
 from relay.kafka.partitioner import java_partition
+from relay.kafka.scanner import scan
 from relay.ops.doctor.report import AGAIN, Fix, Report, setting
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import fragment
 
 _PER_PARTITION = 50
-_READ_TIME = 15.0
 
 
-class Placed(NamedTuple):
+class KeyedRecord(NamedTuple):
+    """A record's key, its partition, and its time in epoch seconds."""
+
     key: bytes
     partition: int
     time: float
@@ -36,13 +38,15 @@ def check(
     topics: Mapping[str, TopicInfo],
     pins: Mapping[str, tuple[int, float]],
 ) -> None:
-    """`pins` has the pinned count, and since when it holds: what came before that is settled."""
+    """Checks each topic's newest keys.
+
+    `pins` gives a topic's pinned partition count and the time of the pin. Records from before that time are
+    ignored.
+    """
     report.ran("keys")
     found, unread = _newest_keys(cluster, settings, topics)
     if unread:
-        problem = (
-            f"Not all newest keys of {', '.join(sorted(unread))} could be read. That takes the right to read."
-        )
+        problem = f"The newest keys of {', '.join(sorted(unread))} could not all be read. Check the Read ACL."
         report.add("note", "keys", problem, AGAIN)
     for name, records in found.items():
         count, since = pins.get(name, (topics[name].partitions, 0.0))
@@ -51,10 +55,10 @@ def check(
         records = [record for record in records if record.time > since]
         if records:
             _check_form(report, settings, name, records)
-            _check_places(report, settings, name, topics[name], count, records)
+            _check_partitions(report, settings, name, topics[name], count, records)
 
 
-def _check_form(report: Report, settings: Settings, topic: str, records: list[Placed]) -> None:
+def _check_form(report: Report, settings: Settings, topic: str, records: list[KeyedRecord]) -> None:
     forms = {format_of_key(key) for key, _, _ in records}
     if len(forms) == 1 and (form := forms.pop()) and form.name != settings.outbox.key_format:
         problem = (
@@ -64,8 +68,8 @@ def _check_form(report: Report, settings: Settings, topic: str, records: list[Pl
         report.add("warning", "keys", problem, setting(("outbox",), {"key_format": form.name}))
 
 
-def _check_places(
-    report: Report, settings: Settings, topic: str, info: TopicInfo, count: int, records: list[Placed]
+def _check_partitions(
+    report: Report, settings: Settings, topic: str, info: TopicInfo, count: int, records: list[KeyedRecord]
 ) -> None:
     def misplaced(partitions: int) -> int:
         return sum(java_partition(key, partitions) != partition for key, partition, _ in records)
@@ -99,38 +103,14 @@ def _check_places(
 
 def _newest_keys(
     cluster: Cluster, settings: Settings, topics: Mapping[str, TopicInfo]
-) -> tuple[dict[str, list[Placed]], set[str]]:
-    """Also returns the topics that could not be read to their end. Joins no group and commits nothing."""
+) -> tuple[dict[str, list[KeyedRecord]], set[str]]:
+    """Returns each topic's newest keys, and the topics that could not be read to their end."""
     partitions = partitions_of(topics)
     starts, ends = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
-    unfinished = {partition for partition in partitions if ends[partition] > starts[partition]}
-    found: dict[str, list[Placed]] = defaultdict(list)
-    refused: set[str] = set()
-    if not unfinished:
-        return found, refused
-    required = {
-        "group.id": "outbox-relay-doctor",
-        "enable.auto.commit": False,
-        "enable.partition.eof": True,
-        "auto.offset.reset": "earliest",
-        "fetch.wait.max.ms": 50,
-        "fetch.queue.backoff.ms": 10,
-    }
-    consumer = build_client(Consumer, settings, required)
-    try:
-        consumer.assign([TopicPartition(*p, max(starts[p], ends[p] - _PER_PARTITION)) for p in unfinished])
-        deadline = time.monotonic() + _READ_TIME
-        while unfinished and time.monotonic() < deadline:
-            for message in consumer.consume(100, 0.1):
-                topic, number, error = message.topic() or "", message.partition() or 0, message.error()
-                if (topic, number) not in unfinished:
-                    continue
-                if error and error.code() != KafkaError._PARTITION_EOF:
-                    refused.add(topic)
-                if not error and (key := message.key()) is not None:
-                    found[topic].append(Placed(key, number, message.timestamp()[1] / 1000))
-                if error or (message.offset() or 0) + 1 >= ends[topic, number]:
-                    unfinished.remove((topic, number))
-    finally:
-        consumer.close()
-    return found, refused | {topic for topic, _ in unfinished}
+    newest = {p: range(max(starts[p], ends[p] - _PER_PARTITION), ends[p]) for p in partitions}
+    found: dict[str, list[KeyedRecord]] = defaultdict(list)
+    failed: set[Partition] = set()
+    for record in scan(settings, newest, failed=failed):
+        if record.key is not None:
+            found[record.topic].append(KeyedRecord(record.key, record.partition, record.timestamp / 1000))
+    return found, {topic for topic, _ in failed}

@@ -1,4 +1,4 @@
-"""The outbox table: its mapping, its index and the sequence behind its order."""
+"""Checks the outbox table: its mapping, its index and the sequence of its order column."""
 
 import re
 import shlex
@@ -9,9 +9,9 @@ from psycopg import sql
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.errors.text import describe
-from relay.ops.doctor.proposal import propose
+from relay.ops.doctor.proposal import check_mapped_values, propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
-from relay.ops.doctor.topics import Outgoing, Pin
+from relay.ops.doctor.topics import OutboxTopics, PinRow
 from relay.outbox.store import Store, deletes, open_store, store_for
 from relay.outbox.store.history import History
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
@@ -24,6 +24,7 @@ from relay.postgres.queries import Queries, fragment
 
 _DOCTOR = Queries("ops/doctor")
 _EVENT_ID_COLUMN = "relay_event_id"
+_NEVER_PROPOSED = ("outbox.time_zone", "outbox.topic_map", "outbox.key_path", "outbox.header_columns")
 _LARGEST = {"smallint": 2**15 - 1, "integer": 2**31 - 1, "bigint": 2**63 - 1}
 
 
@@ -39,10 +40,9 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
         except psycopg.errors.InsufficientPrivilege:
             return mapping  # a marker's type is in a schema that the rights check will name
         except ConfigError as error:
-            problem = re.split(r" If it has one,| `relay doctor`", str(error))[0]
-            if problem.startswith(
-                ("outbox.time_zone", "outbox.topic_map", "outbox.key_path", "outbox.header")
-            ):
+            # The proposal below comes with SQL of its own.
+            problem = error.problem if error.sql else error.explanation
+            if error.setting in _NEVER_PROPOSED:
                 report.add("error", "table", problem, AGAIN)
                 return None
     else:
@@ -69,8 +69,11 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
 
 def check(
     report: Report, conn: Connection, settings: Settings, mapping: Mapping, role: str | None, *, usable: bool
-) -> Outgoing:
-    """`usable` says that the relay's schema is up to date, and that no right is missing."""
+) -> OutboxTopics:
+    """Checks a table that fits its mapping, and returns its topics.
+
+    `usable` says that the relay's schema is up to date and that no right is missing.
+    """
     report.ran("index", "sequence")
     table, store = mapping.table, store_for(conn, settings, mapping)
     index = store.index_name
@@ -94,9 +97,11 @@ def check(
         )
     _check_event_ids(report, conn, mapping)
     _check_sequence(report, conn, mapping)
+    if usable:
+        check_mapped_values(report, conn, mapping)
     if usable and indexed:
         _check_publishing(report, conn, settings, mapping)
-    return _outgoing(store, indexed=bool(indexed), has_pins=usable)
+    return _outbox_topics(store, indexed=bool(indexed), has_pins=usable)
 
 
 def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None:
@@ -171,7 +176,7 @@ def _suggest_order_column(report: Report, mapping: Mapping, problem: str) -> Non
 
 
 def _check_publishing(report: Report, conn: Connection, settings: Settings, mapping: Mapping) -> None:
-    """What a publisher checks when it starts."""
+    """Makes the checks that a publisher makes when it starts."""
     if any(outbox_steps(conn, settings)):
         report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
         return
@@ -182,20 +187,18 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
         outbox.check_writable()
     except ConfigError as error:
-        problem, _, statements = str(error).partition("\n\n")
-        problem = problem.partition(" `relay doctor`")[0]
-        report.add("error", "table", problem, Fix("sql", statements.strip()) if statements else AGAIN)
+        report.add_error("table", error)
     except psycopg.errors.ObjectNotInPrerequisiteState as error:
         fix = Fix("sql", f"ALTER TABLE {mapping.table} REPLICA IDENTITY FULL;")
         report.add("error", "table", describe(error), fix)
 
 
-def _outgoing(store: Store, *, indexed: bool, has_pins: bool) -> Outgoing:
+def _outbox_topics(store: Store, *, indexed: bool, has_pins: bool) -> OutboxTopics:
     """The topics of the settings, of the oldest pending rows and of the table's last pages."""
     conn, outbox = store.conn, store.settings.outbox
     sizes = dict.fromkeys([*outbox.topic_map.values(), *([] if "{" in outbox.topic else [outbox.topic])], 0)
     queries = Queries("ops/doctor", schema=schema_of(store.settings.database))
     for topic, size in History(store).sample_topics(with_pending=indexed):
         sizes[topic] = max(size, sizes.get(topic, 0))
-    pins = {topic: Pin(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
-    return Outgoing(sizes, pins)
+    pins = {topic: PinRow(*pin) for topic, *pin in conn.run(queries["pins"])} if has_pins else {}
+    return OutboxTopics(sizes, pins)

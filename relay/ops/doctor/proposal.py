@@ -11,7 +11,7 @@ import psycopg
 from relay.config import OutboxSettings
 from relay.errors import ConfigError
 from relay.ops.doctor.report import Fix, Report, setting
-from relay.ops.doctor.sample import Sample
+from relay.ops.doctor.sample import TableSample
 from relay.outbox.store.column_types import PAYLOAD_COPY, adding_payload_copy
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping
 from relay.postgres.catalog import Column, Table
@@ -58,19 +58,21 @@ _NAMES: dict[str, tuple[str, Callable[[Column], bool]]] = {
 
 @dataclass(frozen=True)
 class Proposal:
+    """The settings and SQL that would make a table an outbox, and what the user must still decide."""
+
     settings: Fix
     statements: Fix | None  # what the table must gain first
     open_points: list[str]
 
 
 def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) -> Proposal:
-    """Keeps each column that `given` names and the table has."""
+    """Guesses the settings for `table`. It keeps each column that `given` names and the table has."""
     columns = {
         ours: theirs
         for ours, theirs in given.columns
         if ours in given.columns.model_fields_set and (theirs in table.columns or not theirs)
     }
-    sample = Sample(conn, table)
+    sample = TableSample(conn, table)
     open_points = _choose_columns(table, sample, columns)
     order = _find_order(conn, table, columns.get("id"))
     columns["id"] = order or ORDER_COLUMN
@@ -110,7 +112,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
     lacks_marker = not (marker or columns.get("published_at") or deletes)
     if deletes:
         outbox["after_publish"] = "delete"
-    # A column that has one of our names but not its meaning must be ruled out.
+    # A column that has one of the default names but another purpose must be unmapped explicitly.
     for ours, _ in given.columns:
         if ours in table.columns and ours not in columns:
             columns[ours] = ""
@@ -136,7 +138,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
         statements += [mapping.adding_order()] if order is None else []
         statements += [adding_payload_copy(table, copied, mapping.pending)] if copied else []
     except ConfigError as error:
-        open_points.append(f"Still open: {error}")
+        open_points.append(f"Still open: {error.explanation}")
     return Proposal(
         Fix("toml", "\n\n".join(text)), Fix("sql", "\n".join(statements)) if statements else None, open_points
     )
@@ -145,7 +147,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
 def check_mapped_values(report: Report, conn: Connection, mapping: Mapping) -> None:
     """Warns of a mapping that fits the columns' types but not their values."""
     table, payload, event_id = mapping.table, mapping.columns["payload"], mapping.columns["event_id"]
-    sample = Sample(conn, table)
+    sample = TableSample(conn, table)
     if sample.names_large_objects(payload):
         problem = (
             f"{payload.name!r} holds numbers of large objects, which are sent in place of their content."
@@ -166,8 +168,8 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _choose_columns(table: Table, sample: Sample, columns: dict[str, str]) -> list[str]:
-    """Adds to `columns` those that fit by name, type and values. Returns what the values spoke against."""
+def _choose_columns(table: Table, sample: TableSample, columns: dict[str, str]) -> list[str]:
+    """Adds to `columns` those that fit by name, type and values. Returns why any was rejected for its values."""
     objections = []
     for ours, (patterns, fits) in _NAMES.items():
         if ours in columns:
@@ -197,7 +199,10 @@ def _find(table: Table, patterns: str, fits: Callable[[Column], bool], taken: se
 
 
 def _find_order(conn: Connection, table: Table, given: str | None) -> str | None:
-    """Only a sequence is taken on trust: a column called `sequence` often counts within one aggregate."""
+    """The order column: the given one, or else an integer column that a sequence fills.
+
+    Names are not trusted, because a column called `sequence` often counts within one aggregate.
+    """
     if given and table.columns[given].is_integer:
         return given
     query = Queries("outbox/mapping")["sequence"]
@@ -206,7 +211,7 @@ def _find_order(conn: Connection, table: Table, given: str | None) -> str | None
 
 
 def _find_marker(
-    conn: Connection, table: Table, sample: Sample, columns: dict[str, str]
+    conn: Connection, table: Table, sample: TableSample, columns: dict[str, str]
 ) -> dict[str, dict[str, object]]:
     """Returns [outbox.pending] and [outbox.published] where they are needed, and names a plain marker in `columns`."""
     if "published_at" in columns:

@@ -1,4 +1,4 @@
-"""What the checks found."""
+"""The findings of `relay doctor`, each with its fix."""
 
 import json
 import re
@@ -6,22 +6,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from relay.errors import RelayError
+
 # An error stops the work, a warning puts a guarantee at risk, and a note needs no attention.
 Level = Literal["error", "warning", "note"]
 
 
 class Fix(NamedTuple):
+    """SQL, TOML or a shell command for the user to paste."""
+
     kind: Literal["sql", "toml", "shell"]
     text: str
 
 
 MIGRATE = Fix("shell", "relay migrate")
-# For a fault that only its message can describe, such as a wrong password or a handler's typo.
+# The fix for a problem that has none to paste, such as a wrong password or a handler's typo.
 AGAIN = Fix("shell", "relay doctor  # after the change that the message names")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that a check found."""
+
     level: Level
     check: str
     problem: str
@@ -39,6 +45,8 @@ class Finding:
 
 @dataclass
 class Report:
+    """The findings so far, and the names of the checks that ran."""
+
     findings: list[Finding] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
 
@@ -49,6 +57,10 @@ class Report:
         self.ran(check)
         if (finding := Finding(level, check, problem, fix)) not in self.findings:
             self.findings.append(finding)
+
+    def add_error(self, check: str, error: RelayError) -> None:
+        """Adds one of the relay's own errors, with its SQL as the fix if it has any."""
+        self.add("error", check, error.explanation, Fix("sql", error.sql) if error.sql else AGAIN)
 
     def has_error(self, *checks: str) -> bool:
         return any(finding.level == "error" and finding.check in checks for finding in self.findings)

@@ -1,4 +1,4 @@
-"""The least rights with which a daemon does what its settings ask."""
+"""Checks that a role has the rights that its settings need, and writes GRANTs for the missing ones."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def check(
     report: Report, conn: Connection, settings: Settings, mapping: Mapping | None, role: str | None
 ) -> None:
     if role and not conn.value(_DOCTOR["role_exists"], role=role):
-        raise RelayError(f"There is no role {role!r}. Create it first: CREATE ROLE ... LOGIN.")
+        raise RelayError(f"There is no role {role!r}.", fix="Create it first: CREATE ROLE ... LOGIN.")
     [(_, own, _, _)] = conn.run(_DOCTOR["server"])
     role = role or own
     needed = [*(store_for(conn, settings, mapping).rights() if mapping else ()), *_of_sinks(conn, settings)]
@@ -63,7 +63,7 @@ def _grant(privileges: sql.Composable, kind: str, name: sql.Identifier, role: st
 def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
     for name, sink in settings.sinks.items():
         yield from rights_on(settings.database.schema_name, _SINK)
-        if sink.python or sink.python_batch:
+        if sink.python or sink.python_batch or sink.sagas:
             yield from rights_on(settings.database.schema_name, {"sink_calls": "SELECT INSERT DELETE"})
         if sink.check_order:
             yield from rights_on(settings.database.schema_name, {"sink_sequences": "SELECT INSERT UPDATE"})

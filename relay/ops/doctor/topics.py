@@ -1,19 +1,17 @@
-"""The topics that the outbox writes to and that the sinks read."""
+"""Checks the topics that the outbox writes to and that the sinks read."""
 
 import difflib
 import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from confluent_kafka import KafkaException
-from confluent_kafka.admin import ConfigResource, ResourceType
+from confluent_kafka.admin import ResourceType
 
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.kafka.clients import explain
-from relay.kafka.cluster import Cluster, TopicInfo
+from relay.kafka.cluster import Cluster, TopicInfo, read_config
 from relay.ops.doctor import keys
 from relay.ops.doctor.report import Fix, Report, setting
 
@@ -21,20 +19,26 @@ _MOST_TOPICS = 200
 _RECORD_MARGIN = 1024
 
 
-class Pin(NamedTuple):
+class PinRow(NamedTuple):
+    """A topic's row in the pins table. `since` is in epoch seconds."""
+
     topic_id: str
     partitions: int
     since: float
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class OutboxTopics:
+    """The topics that an outbox writes to, with the largest sampled payload and the pin of each."""
+
     largest_payloads: dict[str, int] = field(default_factory=dict)
-    pins: dict[str, Pin] = field(default_factory=dict)
+    pins: dict[str, PinRow] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic's replicas and configuration."""
+
     name: str
     servers: str
     brokers: list[int]  # all that the cluster has now
@@ -50,13 +54,13 @@ def _tool(name: str, servers: str, *arguments: object) -> Fix:
     return Fix("shell", shlex.join([f"kafka-{name}.sh", "--bootstrap-server", servers, *map(str, arguments)]))
 
 
-def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoing) -> None:
+def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics) -> None:
     metadata = cluster.ask(lambda admin: admin.list_topics(timeout=cluster.timeout))
     report.ran("kafka", "topics")
     servers, brokers = settings.kafka.brokers, sorted(metadata.brokers)
-    written = {*outgoing.largest_payloads, *(outgoing.pins.keys() & metadata.topics.keys())}
+    written = {*outbox_topics.largest_payloads, *(outbox_topics.pins.keys() & metadata.topics.keys())}
     if illegal := sorted(name for name in written if not is_legal_topic(name)):
-        problem = f"Rows ask for the topic {illegal[0][:300]!r} and will be parked: {TOPIC_RULE}. Map it, or mend them."
+        problem = f"Rows ask for the topic {illegal[0][:300]!r} and will be parked: {TOPIC_RULE}. Map it, or fix them."
         report.add(
             "warning", "topics", problem, setting(("outbox", "topic_map"), {illegal[0][:300]: "LEGAL-NAME"})
         )
@@ -74,7 +78,7 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
             )
             report.add("error", "topics", info.error, fix)
         elif name not in metadata.topics or info.missing:
-            broker = _config(cluster, ResourceType.BROKER, str(brokers[0]))
+            broker = read_config(cluster, ResourceType.BROKER, str(brokers[0]))
             automatic = name in written and broker.get("auto.create.topics.enable") == "true"
             problem = f"Topic {name} does not exist."
             problem += "".join(
@@ -92,7 +96,9 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
         partitions = metadata.topics[name].partitions
         replicas = {number: partition.replicas for number, partition in partitions.items()}
         in_sync = min((len(partition.isrs) for partition in partitions.values()), default=0)
-        topic = Topic(name, servers, brokers, replicas, in_sync, _config(cluster, ResourceType.TOPIC, name))
+        topic = Topic(
+            name, servers, brokers, replicas, in_sync, read_config(cluster, ResourceType.TOPIC, name)
+        )
         if info.leaderless:
             problem = (
                 f"Topic {name} has no leader for partition(s) {sorted(info.leaderless)}. Start their brokers."
@@ -112,11 +118,13 @@ def check(report: Report, cluster: Cluster, settings: Settings, outgoing: Outgoi
         check_replication(report, topic)
         _check_compaction(report, topic, keyless=name in written and not settings.outbox.columns.aggregate_id)
         if name in written:
-            _check_size(report, topic, outgoing.largest_payloads.get(name, 0))
+            _check_size(report, topic, outbox_topics.largest_payloads.get(name, 0))
         _check_retention(report, settings, topic)
     placed = {name: info for name, info in usable.items() if name in written and not info.leaderless}
     pins = {
-        name: pin for name, pin in outgoing.pins.items() if name in placed and pin.topic_id == placed[name].id
+        name: pin
+        for name, pin in outbox_topics.pins.items()
+        if name in placed and pin.topic_id == placed[name].id
     }
     for name, pin in pins.items():
         if settings.outbox.partitions == "pinned" and pin.partitions < placed[name].partitions:
@@ -137,25 +145,6 @@ def _principal(settings: Settings) -> str:
 
 def _group(settings: Settings, topic: str) -> str:
     return next(settings.group_of(name) for name, sink in settings.sinks.items() if topic in sink.topics)
-
-
-def _config(cluster: Cluster, kind: ResourceType, name: str) -> dict[str, str]:
-    """Has only "error" if the cluster refuses: the relay works without the right to ask."""
-
-    def request(admin: Any) -> dict[str, str]:
-        [future] = admin.describe_configs(
-            [ConfigResource(kind, name)], request_timeout=cluster.timeout
-        ).values()
-        try:
-            return {
-                key: entry.value for key, entry in cluster.answer(future).items() if entry.value is not None
-            }
-        except KafkaException as error:
-            if error.args[0].code() < 0:  # the client's own codes: no broker answered
-                raise
-            return {"error": explain(error.args[0])}
-
-    return cluster.ask(request)
 
 
 def check_replication(report: Report, topic: Topic) -> None:

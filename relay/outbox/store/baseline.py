@@ -30,6 +30,8 @@ BATCH = 2000
 
 @dataclass(frozen=True)
 class Summary:
+    """The rows that a baseline passes over, and how many it leaves to be published."""
+
     outbox: str
     action: str
     rows: int
@@ -39,7 +41,7 @@ class Summary:
 
 
 class Baseline:
-    """`conn` must be patient: one statement may read the whole table."""
+    """`conn` must have no timeout: one statement may read the whole table."""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ BOTTOM = -(2**63)
 TRAIL = 3.0
 
 
-class _Sample(NamedTuple):
+class _SequenceSample(NamedTuple):
     """The sequence's value at one moment, and the transactions that were using it just afterwards."""
 
     last_value: int
@@ -30,7 +30,7 @@ class Horizon:
     def __init__(self, conn: Connection, queries: Queries) -> None:
         self.id, self.basis = BOTTOM, ""
         self._conn, self._queries = conn, queries
-        self._samples: deque[_Sample] = deque(maxlen=64)
+        self._samples: deque[_SequenceSample] = deque(maxlen=64)
 
     def is_at_end(self) -> bool:
         """Whether no id has been drawn beyond it."""
@@ -52,7 +52,7 @@ class Horizon:
         if last_value is None:
             return
         now, holders = time.monotonic(), frozenset(holder for holder, _ in locks)
-        self._samples.append(_Sample(last_value, holders, now))
+        self._samples.append(_SequenceSample(last_value, holders, now))
         if any(prepared for _, prepared in locks):
             return  # preparing renames a transaction, so this may be any earlier holder
         while (

@@ -22,7 +22,7 @@ def now_as(column: Column, settings: OutboxSettings) -> sql.Composable | None:
 
 
 def _means_null(value: str, column: Column) -> bool:
-    """In any letter case, except where "NULL" could be one of the column's values."""
+    """Whether a setting's value stands for NULL. Any letter case does, unless the column could hold "NULL" as text."""
     return (value if column.category in "SE" or column.is_json else value.lower()) == "null"
 
 
@@ -47,7 +47,7 @@ class Marker:
             now = now_as(column, settings) if value.lower() == "now" else None
             self.published[column] = now or sql.Literal(value)
         if any(not values for values in self.pending.values()):
-            raise ConfigError("outbox.pending: give each column at least one value.")
+            raise ConfigError("give each column at least one value.", setting="outbox.pending")
         if settings.after_publish == "mark":
             self._check_that_marks_stick(table, settings)
 
@@ -63,9 +63,10 @@ class Marker:
             return
         else:
             raise ConfigError(
-                f"outbox.columns.published_at: {column.name!r} is of type {column.type}, so say which values "
-                f'it takes: [outbox.pending] {column.name} = "PENDING" and [outbox.published] '
-                f'{column.name} = "SENT".'
+                f"{column.name!r} is of type {column.type}, so say which values it takes: "
+                f'[outbox.pending] {column.name} = "PENDING" and [outbox.published] {column.name} = '
+                '"SENT".',
+                setting="outbox.columns.published_at",
             )
         if not settings.pending:
             self.pending[column] = pending
@@ -73,15 +74,18 @@ class Marker:
     def _check_that_marks_stick(self, table: Table, settings: OutboxSettings) -> None:
         if not self.pending:
             raise ConfigError(
-                f"{table} has no column published_at. Name its marker as outbox.columns.published_at, or in "
-                '[outbox.pending] and [outbox.published], or set outbox.after_publish = "delete". '
-                "`relay doctor` proposes a mapping."
+                f"{table} has no column published_at.",
+                fix="Name its marker as outbox.columns.published_at, or in [outbox.pending] and "
+                '[outbox.published], or set outbox.after_publish = "delete".',
+                see_doctor="`relay doctor` proposes a mapping.",
             )
         changed = [column for column in self.pending if column in self.published]
         if all(settings.published.get(column.name, ...) in self.pending[column] for column in changed):
             raise ConfigError(
-                "outbox.published would leave a row pending, so it would be sent for ever. Give "
-                f"{next(iter(self.pending)).name!r} a value there that outbox.pending does not list."
+                "outbox.published would leave a row pending, so it would be sent for ever.",
+                setting="outbox.published",
+                fix=f"Give {next(iter(self.pending)).name!r} a value there that outbox.pending does not "
+                "list.",
             )
 
     def is_pending(self, *alias: str) -> sql.Composable:
@@ -100,7 +104,10 @@ class Marker:
         return sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
 
     def is_published(self) -> sql.Composable:
-        """Over the alias `o`. Not pending is not enough: a status such as FAILED is neither."""
+        """The test for a published row, over the alias `o`.
+
+        A row with a status such as FAILED is neither this nor pending.
+        """
         tests: list[sql.Composable] = [
             compose(
                 "{column} = {value}" if isinstance(value, sql.Literal) else "{column} IS NOT NULL",

@@ -11,7 +11,8 @@ from tests.inbox.consumer.handlers import record
 SCHEMA = """
 CREATE EXTENSION ltree;
 CREATE TABLE faults (aggregate text, kind text);
-CREATE TABLE guarded (secret text CHECK (secret <> 'refused'));
+CREATE TABLE checked (secret text CHECK (secret <> 'refused'));
+CREATE TABLE guarded (secret text);
 ALTER TABLE guarded ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
 CREATE POLICY not_theirs ON guarded WITH CHECK (secret <> 'theirs')"""
 _LOCK_ONCE_BLOCKING = """
@@ -56,7 +57,7 @@ FAULTS = {
     "policy": lambda conn: conn.execute("INSERT INTO guarded VALUES ('theirs')"),
     "internal": _raising("XX000"),
     "foreign_server": _raising("HV00N"),
-    "check": lambda conn: conn.execute("INSERT INTO guarded VALUES ('refused')"),
+    "check": lambda conn: conn.execute("INSERT INTO checked VALUES ('refused')"),
 }
 
 

@@ -162,7 +162,7 @@ def test_a_refused_row_is_kept_with_its_hold_and_stays_out_of_the_log(scene):
     sink = scene.drain(expect=3)
     [(error, _)] = holds(scene)
     assert "Failing row contains (refused)" in error
-    assert "guarded_secret_check" in sink.stderr
+    assert "checked_secret_check" in sink.stderr
     assert "refused" not in sink.stderr
 
 

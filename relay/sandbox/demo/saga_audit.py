@@ -1,11 +1,11 @@
-"""The saga demo's verdict, from the four services' own tables. No relay process or table is asked."""
+"""Checks the saga demo's result from the four services' own tables, without asking the relay."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from relay.sandbox.demo import shop
-from relay.sandbox.demo.stage import Connection, count
+from relay.sandbox.demo.runner import Connection, count
 
 
 def _by_order(conn: Connection, query: str) -> defaultdict[str, list[Any]]:

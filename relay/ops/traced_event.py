@@ -1,12 +1,12 @@
-"""One event's way, as `relay trace` shows it."""
+"""What `relay trace` finds out about one event. The fields are keys of its JSON."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 
 
 @dataclass
-class Stay:
-    """The event's state in an outbox or a sink."""
+class EventStatus:
+    """An event's state in one outbox or one sink."""
 
     database: str
     name: str
@@ -20,7 +20,9 @@ class Stay:
 
 
 @dataclass(frozen=True)
-class Position:
+class RecordPosition:
+    """Where a record of the event is in Kafka, and its timestamp."""
+
     topic: str
     partition: int
     offset: int
@@ -29,26 +31,30 @@ class Position:
 
 @dataclass(frozen=True)
 class Blocker:
+    """What keeps an event from going further, and the command that helps."""
+
     where: str
     why: str
     fix: str
 
 
 @dataclass
-class Journey:
+class TracedEvent:
+    """One event, with its state in the outbox, in Kafka and in each sink."""
+
     event_id: str
     event_type: str | None
     aggregate_id: str | None
     topic: str | None
     sequence: int | None = None
     created_at: datetime | None = None
-    outbox: Stay | None = None
-    records: list[Position] = field(default_factory=list)
-    sinks: list[Stay] = field(default_factory=list)
+    outbox: EventStatus | None = None
+    records: list[RecordPosition] = field(default_factory=list)
+    sinks: list[EventStatus] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
 
-    def place(self) -> tuple[float, ...]:
-        """Outbox order where it is known, else the topic's. An event with neither comes first."""
+    def sort_key(self) -> tuple[float, ...]:
+        """Sorts by outbox order where it is known, else by topic order. An event with neither comes first."""
         first = self.records[0] if self.records else None
         sequence = -float("inf") if self.sequence is None else self.sequence
         return (sequence, first.at.timestamp(), first.offset) if first else (sequence, 0, 0)
