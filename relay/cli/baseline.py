@@ -7,7 +7,7 @@ import click
 
 from relay.cli.common import DurationType, load_settings
 from relay.cli.output import execute_option, json_option, progress, say, say_json, say_preview
-from relay.outbox.store.baseline import Baseline, Summary
+from relay.outbox.store.baseline import Baseline, Summary, restart_cursor
 from relay.postgres.connection import connect
 
 
@@ -29,6 +29,11 @@ from relay.postgres.connection import connect
     "--slot", metavar="NAME", help="First wait until this replication slot, such as Debezium's, has the rows."
 )
 @click.option("--timeout", type=DurationType(), default="5m", help="How long to wait for the slot.")
+@click.option(
+    "--restart",
+    is_flag=True,
+    help='With after_publish = "leave": count every row as unpublished again instead.',
+)
 @click.option("--reason", help="For the audit log.")
 @execute_option
 @json_option
@@ -38,6 +43,7 @@ def baseline(
     before: datetime | None,
     slot: str | None,
     timeout: float,
+    restart: bool,
     reason: str | None,
     execute: bool,
     as_json: bool,
@@ -48,6 +54,11 @@ def baseline(
     the previous publisher still runs, and before the relay's first publisher does.
     """
     bounded = up_to is not None or before is not None
+    if restart:
+        if everything or bounded or slot:
+            raise click.UsageError("--restart cannot go with --all, --up-to, --before or --slot.")
+        _restart(reason, execute, as_json)
+        return
     if everything and bounded:
         raise click.UsageError("--all cannot go with --up-to or --before.")
     if not (everything or bounded or slot):
@@ -68,8 +79,23 @@ def baseline(
         say_preview()
 
 
+def _restart(reason: str | None, execute: bool, as_json: bool) -> None:
+    settings = load_settings()
+    with connect(settings.database, no_timeout=True) as conn:
+        summary = restart_cursor(conn, settings, reason, execute=execute)
+    if as_json:
+        say_json({**asdict(summary), "executed": execute})
+        return
+    verb = "will" if execute else "would"
+    say(f"All {summary.left:,} row(s) of {summary.outbox} {verb} be sent. Sinks drop repeats.")
+    if not execute:
+        say_preview()
+
+
 def _report(summary: Summary, executed: bool) -> None:
-    fate = "marked as published" if summary.action == "mark" else "deleted"
+    fate = {"mark": "marked as published", "delete": "deleted", "leave": "counted as published"}[
+        summary.action
+    ]
     say(f"{summary.rows:,} row(s) of {summary.outbox} {'were' if executed else 'would be'} {fate}, unsent.")
     if summary.newest_order is not None:
         say(f"Highest order value among them: {summary.newest_order}")

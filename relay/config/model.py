@@ -117,7 +117,7 @@ class OutboxSettings(Section):
     format: OutboxFormat = "plain"
     key_format: KeyFormat = "plain"
     source: str | None = None
-    after_publish: Literal["mark", "delete"] = "mark"
+    after_publish: Literal["mark", "delete", "leave"] = "mark"
     partitions: Literal["pinned", "follow"] = "pinned"
     retention: Retention | None = None
     batch_size: BatchSize = 4000

@@ -16,7 +16,7 @@ class Address(NamedTuple):
     """Identifies one version of an outbox row."""
 
     order: int
-    ctid: bytes  # with its partition's oid, if the table has partitions
+    ctid: bytes  # with its partition's oid, if the table has partitions; empty behind a cursor
 
 
 class Row(NamedTuple):
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
     order: int
     ctid: bytes
-    may_be_locked: bool = False
+    may_be_blocked: bool = False  # by another transaction's lock or, behind a cursor, by a hold
     topic: bytes = b""
     key: bytes | None = None
     event_id: bytes | None = None
@@ -79,6 +79,7 @@ class Batch:
     stops: list[tuple[Row, Stop]] = field(default_factory=list)
 
     # From sending.
+    encoded_ahead: Any = None  # whatever `Delivery.encode_ahead` made of the rows
     acknowledged: list[Row] = field(default_factory=list)
     acknowledged_at: float = 0.0
     unavailable: dict[Partition, str] = field(default_factory=dict)

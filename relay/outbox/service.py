@@ -10,7 +10,7 @@ from relay.outbox.delivery import Delivery, Routes
 from relay.outbox.pacing import Pace
 from relay.outbox.publisher import Publisher
 from relay.outbox.retrier import Retrier
-from relay.outbox.store import SettlementHealth, StoreLink
+from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, SettlementHealth, StoreLink, worker_count
 from relay.outbox.upkeep import StoreUpkeep, TopicWatch
 from relay.runtime import metrics
 from relay.runtime.loop import Loop
@@ -34,7 +34,7 @@ class OutboxService:
             delivery = Delivery(settings, routes, self.stopping)
             return StoreLink(settings, delivery.prepare, self.health), delivery
 
-        numbers = range(1, settings.outbox.workers + 1)
+        numbers = range(1, worker_count(settings) + 1)
         self.workers = [Publisher(number, settings.outbox, *sender(), pace) for number in numbers]
         self.retrier = Retrier(settings, routes, *sender(), self.stopping)
         self.upkeep = StoreUpkeep(settings, routes)
@@ -47,6 +47,9 @@ class OutboxService:
 
     def leftovers(self) -> list[str] | None:
         store = self._drain.open()
+        store.check_mode()
+        if store.sequence_went_back():
+            return [f"{store.name}: {SEQUENCE_WENT_BACK}: relay {' '.join(RESTART)}"]
         # Among many parked events some retry is always due, so only those due at the start are waited for.
         self._drain_began = self._drain_began or store.now()
         holds = store.holds_once_drained(self._drain_began)

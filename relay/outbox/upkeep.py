@@ -6,7 +6,7 @@ import structlog
 
 from relay.config import Settings
 from relay.outbox.delivery.routes import Pin, Routes
-from relay.outbox.store import Store, StoreLink
+from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, Store, StoreLink
 from relay.runtime import metrics
 
 log = structlog.get_logger()
@@ -14,6 +14,7 @@ log = structlog.get_logger()
 _MEASURE_INTERVAL = 5.0
 _TIDY_INTERVAL = 0.5
 _TOPIC_INTERVAL = 2.0
+_REMINDER_INTERVAL = 300.0
 
 
 class StoreUpkeep:
@@ -25,6 +26,7 @@ class StoreUpkeep:
         self.link = StoreLink(settings, self._log_opening)
         self._routes, self._label = routes, settings.outbox.table
         self._next_measure = 0.0
+        self._next_reminder = 0.0
         self.pins: dict[str, Pin] = {}
 
     @staticmethod
@@ -36,6 +38,8 @@ class StoreUpkeep:
         was_busy = store.tidy()
         if time.monotonic() >= self._next_measure:
             started = time.monotonic()
+            store.check_mode()
+            self._report_stop(store)
             backlog = store.backlog()
             self._next_measure = started + max(_MEASURE_INTERVAL, min(20 * (time.monotonic() - started), 30))
             metrics.BACKLOG.labels(self._label).set(backlog.events)
@@ -43,6 +47,16 @@ class StoreUpkeep:
             metrics.set_holds("outbox", self._label, backlog.parked, backlog.held, backlog.parked_age)
             self.pins = self._routes.pins(store.conn) if self._routes.pinned else {}
         return _TIDY_INTERVAL if was_busy else 2 * _TIDY_INTERVAL
+
+    def _report_stop(self, store: Store) -> None:
+        stopped = store.sequence_went_back()
+        metrics.SEQUENCE_WENT_BACK.labels(self._label).set(stopped)
+        if not stopped:
+            self._next_reminder = 0.0
+        elif time.monotonic() >= self._next_reminder:
+            self._next_reminder = time.monotonic() + _REMINDER_INTERVAL
+            fix = " ".join(["relay", *RESTART])
+            log.error("sequence_went_back", outbox=store.name, problem=SEQUENCE_WENT_BACK, fix=fix)
 
     def recover(self) -> None:
         self.link.close()

@@ -78,6 +78,9 @@ WAITING = _outbox_gauge("waiting_destinations", "Topics and partitions whose eve
 PIN_MISMATCH = _outbox_gauge("pin_mismatch_topics", "Topics with more partitions than their pin.")
 FOREIGN_DELETES = _outbox_gauge("foreign_deletes", "Rows that others deleted, perhaps before they were sent.")
 HIDDEN_ROWS = _outbox_gauge("hidden_rows", "Rows that row security hides from the relay; an estimate.")
+SEQUENCE_WENT_BACK = _outbox_gauge(
+    "sequence_went_back", "1 while a cursor is stopped because ids are used again."
+)
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
 PUBLISH_BATCH = Histogram("relay_outbox_batch_events", "Events in a published batch.", "outbox", _EVENTS)
 
@@ -116,7 +119,16 @@ def start_process() -> None:
 
 
 def start_outbox(outbox: str) -> None:
-    for metric in (PUBLISHED, BACKLOG, OLDEST_AGE, WAITING, PIN_MISMATCH, FOREIGN_DELETES, HIDDEN_ROWS):
+    for metric in (
+        PUBLISHED,
+        BACKLOG,
+        OLDEST_AGE,
+        WAITING,
+        PIN_MISMATCH,
+        FOREIGN_DELETES,
+        HIDDEN_ROWS,
+        SEQUENCE_WENT_BACK,
+    ):
         metric.labels(outbox)
     for histogram in (PUBLISH_TIME, PUBLISH_BATCH):
         histogram.observe(outbox, [])

@@ -20,7 +20,7 @@ WITH holds AS MATERIALIZED (
     CROSS JOIN LATERAL (
         SELECT {order} AS id, {hold} AS hold, left({event_id}, 1024) AS event_id,
                left({event_type}, 1024) AS event_type, {created_at} AS created_at
-        FROM {table} o WHERE {lane} = l.lane AND {pending} ORDER BY {order} OFFSET 0
+        FROM {rows_of_lane} OFFSET 0
     ) r
     CROSS JOIN LATERAL (SELECT * FROM {schema}.outbox_holds WHERE outbox = {outbox} AND hold = r.hold OFFSET 0) h
     WHERE h.state = 'parked' AND (%(aggregate)s::text IS NULL OR h.aggregate_id = %(aggregate)s)

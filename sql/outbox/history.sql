@@ -9,16 +9,18 @@ CASE WHEN {published} THEN {published_at} END,
 
 -- name: by_id
 SELECT {traced_columns} FROM {table} o WHERE {event_id_column} = ANY (%(ids)s::text[]::{event_id_type}[])
+  AND NOT {is_discarded}
 ORDER BY {order} DESC LIMIT %(limit)s;
 
 -- name: by_aggregate
 -- Reads the whole table, unless the application has an index for it.
-SELECT {traced_columns} FROM {table} o WHERE {aggregate_id} = %(term)s ORDER BY {order} DESC LIMIT %(limit)s;
+SELECT {traced_columns} FROM {table} o WHERE {aggregate_id} = %(term)s AND NOT {is_discarded}
+ORDER BY {order} DESC LIMIT %(limit)s;
 
 -- name: pending
 -- Reads only the backlog.
-SELECT {traced_columns} FROM {table} o
-WHERE {in_backlog} AND %(term)s IN ({aggregate_id}, {event_id})
+SELECT {traced_columns} FROM {backlog_rows}
+WHERE %(term)s IN ({aggregate_id}, {event_id})
 ORDER BY {order} DESC LIMIT %(limit)s;
 
 -- name: discarded

@@ -1,8 +1,11 @@
 -- The queries of the store that marks or deletes. The outbox table is always `o`, and a lane is `l.lane`.
 
--- name: in_backlog
+-- name: backlog_rows
 -- The condition on the lane lets the lane index serve.
-{pending} AND {lane} BETWEEN 0 AND {last_lane};
+(SELECT * FROM {table} o WHERE {pending} AND {lane} BETWEEN 0 AND {last_lane}) o;
+
+-- name: rows_of_lane
+{table} o WHERE {lane} = l.lane AND {pending} ORDER BY {order};
 
 -- name: unheld
 -- A scalar subquery is never planned as a hash of every hold.

@@ -8,6 +8,9 @@ SET CONSTRAINTS ALL IMMEDIATE;
 -- name: lock_lane
 SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR UPDATE;
 
+-- name: lowest_lane
+SELECT min(lane) FROM {schema}.lanes WHERE outbox = {outbox};
+
 -- name: read_heavy
 -- Reads row after row and stops at the budget, so no more than one row past it is ever rendered.
 WITH RECURSIVE taken AS (
@@ -19,10 +22,10 @@ WITH RECURSIVE taken AS (
                             + coalesce(octet_length(next.key), 0), next.*
     FROM taken
     LEFT JOIN LATERAL (
-        SELECT {order}, {address}, o.xmax <> '0', {fields}
-        FROM (SELECT (%(ctids)s::{addresses})[place + 1]) AS wanted(ctid), {table} o
+        SELECT {order}::bigint, {address}, o.xmax <> '0', {fields}
+        FROM (SELECT (%(ctids)s::{addresses})[place + 1], (%(ids)s::bigint[])[place + 1]) AS wanted(ctid, id), {table} o
         WHERE {is_at}
-          AND CASE WHEN {pending} THEN {order} END = (%(ids)s::bigint[])[place + 1]
+          AND CASE WHEN {pending} THEN {order} END = wanted.id
         LIMIT 1
     ) next ON true
     WHERE total < %(budget)s AND place < cardinality(%(ids)s::bigint[])

@@ -35,6 +35,7 @@ class Delivery:
         self._producer = RoundProducer(settings, stopping)
         self._limits = SizeLimits()
         self._recent_topics: set[str] = set()
+        self._last_counts: dict[bytes, int] = {}
 
     def prepare(self, store: Store) -> None:
         """Follows each new connection. Raises ConfigError if the table's columns do not fit the format."""
@@ -83,12 +84,24 @@ class Delivery:
                 stopped[topic] = Stop("waiting", why)
         if unknown and not leave_unknown:
             raise UnknownTopics(unknown)
+        self._last_counts = batch.partition_counts
         if stopped:
             batch.stop([(row, stopped[row.topic]) for row in batch.rows if row.topic in stopped])
 
+    def encode_ahead(self, batch: Batch) -> None:
+        """On another thread, for the batch after the one being sent. It guesses that no partition count will change."""
+        topics = set(map(attrgetter("topic"), batch.rows))
+        if topics <= (known := self._last_counts).keys():
+            counts = {topic: known[topic] for topic in topics}
+            batch.encoded_ahead = counts, self._encoder.queue_up(batch.rows, counts)
+
     def send(self, batch: Batch, probe_timeout: float | None) -> None:
         """Blocks for up to one and a half timeouts. A probe also tries partitions that are closed."""
-        queues, refused = self._encoder.queue_up(batch.sendable, batch.partition_counts)
+        ahead = batch.encoded_ahead
+        is_current = ahead and batch.sendable is batch.rows and ahead[0] == batch.partition_counts
+        queues, refused = (
+            ahead[1] if is_current else self._encoder.queue_up(batch.sendable, batch.partition_counts)
+        )
         batch.stops += refused
         for topic, partition in list(queues):
             leaderless = partition in self._routes.topics[topic].leaderless

@@ -1,22 +1,22 @@
 """The store's interface, and the part of it that does not depend on how published rows are told from the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 import psycopg
 from psycopg import sql
 
 from relay.config import Settings
-from relay.errors import ConfigError
+from relay.errors import ConfigError, Refusal
 from relay.errors.text import describe
-from relay.outbox.batch import Address, Batch, Row
+from relay.outbox.batch import Address, Batch
 from relay.outbox.store.holds import HoldCount, Holds
-from relay.outbox.store.mapping import Mapping
+from relay.outbox.store.mapping import LANES, Mapping, Sequence
 from relay.outbox.store.rows import RowReader, fetch
 from relay.outbox.store.settlement import SettlementHealth
 from relay.outbox.store.unreadable import read_heads
@@ -54,6 +54,7 @@ class Store(ABC):
     """
 
     query_file: str
+    has_cursor = False
 
     def __init__(self, conn: Connection, settings: Settings, mapping: Mapping) -> None:
         self.conn, self.settings, self.mapping, self.name = conn, settings, mapping, mapping.name
@@ -70,16 +71,27 @@ class Store(ABC):
         """Raises ConfigError unless `relay migrate` has set the outbox up for these settings."""
         try:
             self.conn.run(self.rows.queries["check_mapping"])
+            self.check_mode(Refusal if previous else ConfigError)
             self._check_setup(previous)
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise self._unusable(error) from None
+
+    def check_mode(self, error: type[ConfigError | Refusal] = Refusal) -> None:
+        """Raises if `relay migrate` has set the outbox up for the other kind of store. Waiting cannot fix that."""
+        if uses_cursor(self.conn, self.settings, self.name) is (not self.has_cursor):
+            theirs = '"mark" or "delete"' if self.has_cursor else '"leave"'
+            raise error(
+                f'it is "{self.settings.outbox.after_publish}" here, but {self.mapping.table} is set up for {theirs}.',
+                setting="outbox.after_publish",
+                fix="Correct it, or run `relay migrate` with these settings to switch.",
+            )
 
     def check_writable(self) -> None:
         """Raises ConfigError if a batch could not be settled: its events would be sent again on every try."""
         try:
             with self.conn.atomic(self.begin):
                 self._settle_nothing()
-                self.lock_lane(-1)
+                self.conn.run(self.rows.queries["lock_lane"], lane=-1)
                 self.holds.open([], {})
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise self._unusable(error) from None
@@ -98,7 +110,9 @@ class Store(ABC):
     def claim_heads(self, lane: int, holds: list[bytes]) -> Batch:
         """Like `claim`, for the oldest row of each of these holds that is still due. May raise LockNotAvailable."""
         self.conn.run(self.begin)
-        self.lock_lane(lane)
+        self._lock(lane)
+        if (lane >= LANES) != self.has_cursor:  # the holds have been moved to the other kind of store
+            self.check_mode()
         heads, empty = self.holds.heads(holds)
         attempts = {address.order: head.attempts for address, head in heads.items()}
         rows, unreadable = read_heads(self.rows, sorted(heads), attempts)
@@ -108,6 +122,10 @@ class Store(ABC):
     @abstractmethod
     def screen(self, batch: Batch) -> None:
         """Stops the rows that could be sent, but not settled afterwards."""
+
+    def reading_ahead(self, batch: Batch, prepare: Callable[[Batch], None]) -> AbstractContextManager[None]:
+        """While the body sends this batch, a store may read the next on another thread, and `prepare` it there."""
+        return nullcontext()
 
     def settle(self, batch: Batch) -> None:
         """Records the acknowledged rows as published, opens holds for the stopped ones, and ends finished holds."""
@@ -125,7 +143,11 @@ class Store(ABC):
 
     def lock_lane(self, lane: int) -> None:
         """Waits until no publisher is sending this lane's rows, and keeps them out until the commit."""
-        self.conn.run(self.rows.queries["lock_lane"], lane=lane)
+        self._lock(lane)
+
+    def _lock(self, lane: int) -> None:
+        if self.conn.value(self.rows.queries["lock_lane"], lane=lane) is None:
+            self.check_mode()
 
     # Questions. None reads more than a bounded number of rows, whatever the history or the backlog.
 
@@ -143,6 +165,14 @@ class Store(ABC):
         with self.conn.atomic(self.begin):
             [(any_ready, age)] = self.conn.run(self.queries["oldest_ready"])
         return age if any_ready else None
+
+    def sequence_went_back(self) -> bool:
+        """Whether publishing has stopped because ids are being used again. Only a cursor is misled by that."""
+        return False
+
+    def published_count(self) -> int | None:
+        """How many rows have been published, if the store counts them."""
+        return None
 
     def now(self) -> datetime:
         now: datetime = self.conn.value(self.rows.queries["now"])
@@ -185,36 +215,7 @@ class Store(ABC):
     @cached_property
     def fragments(self) -> Fragments:
         """The pieces of SQL that this outbox's queries are made of. The table is always `o`."""
-        mapping, ids = self.mapping, self.mapping.columns["event_id"]
-        named = [
-            compose("{value} AS {name}", value=v, name=sql.Identifier(n)) for n, v in mapping.fields.items()
-        ]
-        ids_are_typed = ids.type == "uuid" or ids.is_integer
-        shared: Fragments = {
-            "schema": schema_of(self.settings.database),
-            "table": mapping.table.identifier,
-            "outbox": sql.Literal(self.name),
-            "hold": mapping.hold,
-            "topic": mapping.topic,
-            "aggregate_id": mapping.aggregate_id,
-            "event_id": mapping.text("event_id"),
-            "event_id_column": sql.Identifier("o", ids.name) if ids_are_typed else mapping.text("event_id"),
-            "event_id_type": ids.type_sql if ids_are_typed else sql.SQL("text"),
-            "event_type": mapping.text("event_type"),
-            "created_at": mapping.created_at,
-            "payload": mapping.fields["payload"],
-            "weight": mapping.weight,
-            "fields": commas(named),
-            "field_names": commas([sql.Identifier(name) for name in mapping.fields]),
-            "light_fields": commas(
-                [fragment("outbox/mapping", "when_light", value=v) for v in mapping.fields.values()]
-            ),
-            "zone": sql.Literal(self.settings.outbox.time_zone),
-            "sequence": sql.Literal(self.sequence.oid if self.sequence else 0),
-            "light_bytes": sql.Literal(LIGHT_BYTES),
-            "sample": sql.Literal(_BACKLOG_SAMPLE),
-        }
-        return self._own_fragments(shared)
+        return self._own_fragments(shared_fragments(self.settings, self.mapping, self.sequence))
 
     @cached_property
     def queries(self) -> Queries:
@@ -237,16 +238,10 @@ class Store(ABC):
         """A transaction in one round trip, so that a frozen process holds none of its locks."""
         self.conn.pipelined.run(*self._opening, statement, Statement(b"COMMIT"))
 
-    def _read_alone(self, oldest: Collection[tuple[int, str]], pins: list[Any]) -> Batch:
+    def _read_alone(self, oldest: list[Address]) -> Batch:
         """A batch of one row, which is read apart from the claim so that a failure can be blamed on it."""
-        heads = [Address(order, ctid.encode()) for order, ctid in oldest]
-        rows, unreadable = read_heads(self.rows, heads, {})
-        return Batch(rows, pins=pins, unreadable=unreadable)
-
-    def _complete(self, rows: list[Row]) -> list[Row]:
-        """The rows of a claim in order and whole, with nothing left out before the last."""
-        rows.sort(key=attrgetter("order"))
-        return self.rows.fill_in_heavy(rows)
+        rows, unreadable = read_heads(self.rows, oldest, {})
+        return Batch(rows, unreadable=unreadable)
 
     def _not_set_up(self) -> ConfigError:
         cause = f"{self.mapping.table} is not set up for these settings."
@@ -271,3 +266,41 @@ class Store(ABC):
     @abstractmethod
     def _record(self, batch: Batch) -> None:
         """Records the acknowledged rows as published, and opens the batch's holds."""
+
+
+def uses_cursor(conn: Connection, settings: Settings, outbox: str) -> bool | None:
+    """What `relay migrate` has set the outbox up for, going by its lanes. None if it has none."""
+    queries = Queries("outbox/rows", schema=schema_of(settings.database), outbox=sql.Literal(outbox))
+    lowest: int | None = conn.value(queries["lowest_lane"])
+    return None if lowest is None else lowest >= LANES
+
+
+def shared_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None) -> Fragments:
+    """The pieces of SQL that are the same in every store."""
+    ids = mapping.columns["event_id"]
+    named = [compose("{value} AS {name}", value=v, name=sql.Identifier(n)) for n, v in mapping.fields.items()]
+    ids_are_typed = ids.type == "uuid" or ids.is_integer
+    return {
+        "schema": schema_of(settings.database),
+        "table": mapping.table.identifier,
+        "outbox": sql.Literal(mapping.name),
+        "hold": mapping.hold,
+        "topic": mapping.topic,
+        "aggregate_id": mapping.aggregate_id,
+        "event_id": mapping.text("event_id"),
+        "event_id_column": sql.Identifier("o", ids.name) if ids_are_typed else mapping.text("event_id"),
+        "event_id_type": ids.type_sql if ids_are_typed else sql.SQL("text"),
+        "event_type": mapping.text("event_type"),
+        "created_at": mapping.created_at,
+        "payload": mapping.fields["payload"],
+        "weight": mapping.weight,
+        "fields": commas(named),
+        "field_names": commas([sql.Identifier(name) for name in mapping.fields]),
+        "light_fields": commas(
+            [fragment("outbox/mapping", "when_light", value=v) for v in mapping.fields.values()]
+        ),
+        "zone": sql.Literal(settings.outbox.time_zone),
+        "sequence": sql.Literal(sequence.oid if sequence else 0),
+        "light_bytes": sql.Literal(LIGHT_BYTES),
+        "sample": sql.Literal(_BACKLOG_SAMPLE),
+    }

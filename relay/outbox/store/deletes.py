@@ -54,6 +54,7 @@ class Sample:
     # Of a checkpoint: inserts whose marks were not reported yet or, below zero, marks whose inserts were not.
     balance: int = 0
     balance_since: float = 0
+    published: int | None = None  # the count of an outbox with a cursor
 
     def aged(self, now: float) -> "Sample":
         """A balance that outlasts every delay has another cause, such as an application's own updates."""
@@ -88,7 +89,7 @@ def between(old: Sample, new: Sample, after_publish: str) -> Span:
         if any(0 < then.inserted <= now.inserted for then, now in pairs):
             return Span(0, 0, 0)
         # All were reset, by hand or by a crash, and so count from zero.
-        return between(Sample(own_deletes=old.own_deletes), new, after_publish)
+        return between(Sample(own_deletes=old.own_deletes, published=old.published), new, after_publish)
     if old.at and old.reset_at != new.reset_at:
         return Span(0, 0, 0)
     committed = updated = deleted = 0
@@ -100,7 +101,9 @@ def between(old: Sample, new: Sample, after_publish: str) -> Span:
     own = new.own_deletes - old.own_deletes
     own_unreported = max(own - deleted, 0)
     deleted -= own + max(new.audit_rows - old.audit_rows, 0)
-    sent = updated
+    if old.partitions and (old.published is None) != (new.published is None):
+        return Span(0, 0, 0)  # the outbox was switched to or from a cursor
+    sent = updated if new.published is None else max(new.published - (old.published or 0), 0)
     if after_publish == "delete":
         # A publisher reads each row through the lane index before it deletes it, and reports both together.
         if (old.partitions and not old.reads) or any(new.reads.get(i, -1) < n for i, n in old.reads.items()):
@@ -119,7 +122,7 @@ class Deletes:
     def __init__(self, outbox: Store) -> None:
         settings = outbox.settings
         self._conn, self._outbox, self._settings = outbox.conn, outbox, settings
-        self._marks = settings.outbox.after_publish == "mark"
+        self._keeps_rows = outbox.keeps_published_rows
         audit_table = sql.Identifier(settings.database.schema_name, "audit").as_string()
         self._queries = Queries(
             "outbox/watch",
@@ -169,10 +172,10 @@ class Deletes:
     def _judge(self, old: Sample, first: Sample) -> tuple[int, Sample, Span]:
         """The rows that are lost beyond doubt, the sample that they were counted up to, and its span."""
         # Counting the backlog reads it, which under "delete" would pass for sending it. So there it comes last.
-        counted = self._with_pending(first) if self._marks else first
+        counted = self._with_pending(first) if self._keeps_rows else first
         span = self._between(old, counted)
-        if (span.lost if self._marks else span.deleted) <= 0:
-            return 0, counted if self._marks else self._with_pending(first), span
+        if (span.lost if self._keeps_rows else span.deleted) <= 0:
+            return 0, counted if self._keeps_rows else self._with_pending(first), span
         # Sends that are not reported yet look like unsent rows, about as many as are reported during the delay.
         time.sleep(_REPORTING_DELAY)
         second = self._with_pending(self._sample())
@@ -183,7 +186,7 @@ class Deletes:
 
     def _checkpoint(self, old: Sample, new: Sample, span: Span, lost: int) -> Sample:
         """Carries over what one backend has reported and another has yet to."""
-        balance = span.unsent - lost if self._marks else 0
+        balance = span.unsent - lost if self._keeps_rows else 0
         if balance > 0 and span.hides_rollbacks:
             balance = 0
         since = old.balance_since if balance * old.balance > 0 else new.at
@@ -206,7 +209,8 @@ class Deletes:
 
     def _with_pending(self, sample: Sample) -> Sample:
         with self._conn.atomic(self._outbox.begin):
-            return replace(sample, pending=self._conn.value(self._outbox.queries["backlog"]))
+            pending = self._conn.value(self._outbox.queries["backlog"])
+            return replace(sample, pending=pending, published=self._outbox.published_count())
 
 
 def count_own(conn: Connection, settings: Settings, outbox: str, rows: int) -> None:

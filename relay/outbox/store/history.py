@@ -105,7 +105,7 @@ class History:
                 setting="outbox.retention",
                 fix="Set outbox.columns.created_at, or remove the retention.",
             )
-        return parts["published"], compose("coalesce({published_at}, {created_at})", **parts)
+        return parts["finished"], compose("coalesce({published_at}, {created_at})", **parts)
 
     def sample_topics(self, *, with_pending: bool) -> list[tuple[str, int]]:
         """Topics of the table's last pages and of its oldest pending rows, each with the largest payload seen."""

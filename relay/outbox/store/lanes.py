@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from psycopg import sql
 
@@ -72,8 +73,8 @@ class LaneStore(Store):
             self._on_backlog = False
             return None
         if most_rows == 1:
-            return self._read_alone(self.conn.run(self.queries["oldest"], lane=lanes[0]).fetchall(), pins)
-        rows = self._complete(rows)
+            return self._read_alone(self.rows.addresses(self.queries["oldest"], lane=lanes[0]))
+        rows = self.rows.fill_in_heavy(sorted(rows, key=attrgetter("order")))
         return Batch(rows, is_full=len(rows) >= most_rows // len(lanes) > 1, pins=pins)
 
     def screen(self, batch: Batch) -> None:
@@ -86,7 +87,7 @@ class LaneStore(Store):
 
     def locked(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that could be sent but not settled, because another transaction has locked them."""
-        doubtful = [row for row in rows if row.may_be_locked]
+        doubtful = [row for row in rows if row.may_be_blocked]
         if not doubtful:
             return []
         # Rolled back at once: the application must not wait for Kafka on a lock of ours.
@@ -188,6 +189,8 @@ class LaneStore(Store):
             "lane": mapping.lane,
             "pending": mapping.pending,
             "published": marker.is_published(),
+            "is_discarded": compose("false"),  # such a row is deleted
+            "finished": marker.is_published(),
             "published_at": marker.published_at(mapping.created_at) or sql.SQL("NULL::timestamptz"),
             "mark": marker.mark(),
             "unmark": marker.unmark(),
@@ -201,6 +204,6 @@ class LaneStore(Store):
             "outbox/floors", "stored_floors" if self.has_floor else "no_floors", **parts
         )
         parts["is_among"] = fragment(file, f"{kind}_is_among", **parts)
-        for name in ("is_wanted", "in_backlog", "unheld", "ready"):
+        for name in ("is_wanted", "backlog_rows", "rows_of_lane", "unheld", "ready"):
             parts[name] = fragment(file, name, **parts)
         return parts

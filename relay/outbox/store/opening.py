@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from relay.config import Settings
 from relay.outbox.store.base import Store
+from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.lanes import LaneStore
 from relay.outbox.store.mapping import Mapping, map_outbox
 from relay.outbox.store.settlement import SettlementHealth
@@ -14,7 +15,13 @@ from relay.postgres.migrations import require_migrated
 
 def store_for(conn: Connection, settings: Settings, mapping: Mapping) -> Store:
     """An unchecked store, for a command that also works on an outbox which is not ready to be published."""
-    return LaneStore(conn, settings, mapping)
+    kind = CursorStore if settings.outbox.after_publish == "leave" else LaneStore
+    return kind(conn, settings, mapping)
+
+
+def worker_count(settings: Settings) -> int:
+    """Only one worker can have a cursor at a time, and it does its own reading ahead."""
+    return 1 if settings.outbox.after_publish == "leave" else settings.outbox.workers
 
 
 def open_store(conn: Connection, settings: Settings, previous: Store | None = None) -> Store:

@@ -66,8 +66,9 @@ def find_restriction(
     outbox = settings.outbox
     deletes = outbox.after_publish == "delete"
     # Deleting takes the UPDATE policies too: they apply to locking a row.
-    tests = [("SELECT", False), ("UPDATE", False)]
-    tests += [("UPDATE", True)] * (not deletes) + [("DELETE", False)] * bool(deletes or outbox.retention)
+    tests = [("SELECT", False)] + [("UPDATE", False)] * (outbox.after_publish != "leave")
+    tests += [("UPDATE", True)] * (outbox.after_publish == "mark")
+    tests += [("DELETE", False)] * bool(deletes or outbox.retention)
     unpermitted: list[str] = []
     restricted: dict[Policy, list[str]] = {}
     for command, new_row in tests:

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from psycopg import sql
 
 from relay.config import Settings
+from relay.errors import ConfigError
+from relay.outbox.store.base import uses_cursor
+from relay.outbox.store.cursor_sql import require_fit
 from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.markers import now_as
+from relay.outbox.store.switch import step_to_cursor, steps_to_lanes
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
@@ -42,11 +46,24 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
     functions: dict[str, str] = dict(conn.run(queries["emit_functions"])) if conn and migrated else {}
     function = functions.get(mapping.name) or _free_function_name(mapping, set(functions.values()))
 
+    wants_cursor = settings.outbox.after_publish == "leave"
+    has_cursor = conn and mapping.name in functions and uses_cursor(conn, settings, mapping.name)
+    building_index = index_steps(conn, mapping.table, "lanes", mapping.index_definition)
+    if conn and wants_cursor and not creation:
+        require_fit(conn, mapping)
+        if has_cursor is False and mapping.name in functions and any(building_index):
+            raise ConfigError(
+                f"{mapping.table} was last migrated with another marker or key, so its published rows cannot be told.",
+                setting="outbox.after_publish",
+                fix="Change only this setting, and run `relay migrate` again.",
+            )
+
     if creation:
         yield MigrationStep(f"created table {mapping.name}", creation)
     elif mapping.name not in functions:
         yield MigrationStep(f"adopted table {mapping.name}")
-    yield from index_steps(conn, mapping.table, "lanes", mapping.index_definition)
+    if not wants_cursor:
+        yield from steps_to_lanes(settings, mapping, building_index) if has_cursor else building_index
     if mapping.name not in functions:
         registration = fragment(
             "postgres/schema",
@@ -56,7 +73,12 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
             emit_function=sql.Literal(function),
             last_lane=sql.Literal(LANES - 1),
         )
-        yield MigrationStep(f"set up the lanes of {mapping.name}", (registration,))
+        if wants_cursor:
+            yield step_to_cursor(settings, mapping, registration)
+        else:
+            yield MigrationStep(f"set up the lanes of {mapping.name}", (registration,))
+    elif wants_cursor and not has_cursor:
+        yield step_to_cursor(settings, mapping)
     body = _emit_body(mapping, schema)
     where = {"schema": settings.database.schema_name, "name": function}
     if not conn or conn.value(queries["function_body"], **where) != body:
