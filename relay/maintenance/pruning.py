@@ -12,6 +12,7 @@ from relay.maintenance.database import LazyDatabase, OffsetRow
 from relay.outbox.store import Store
 from relay.outbox.store.deletes import count_own
 from relay.outbox.store.history import History
+from relay.outbox.store.partitions import Partitions
 from relay.postgres.catalog import Table, require_table
 from relay.postgres.connection import opening
 from relay.postgres.queries import Queries, compose, fragment
@@ -93,13 +94,25 @@ class Pruner:
 
 
 class OutboxPruner(Pruner):
-    """Deletes an outbox's published rows, and counts them so that they are not reported as foreign deletes."""
+    """Deletes an outbox's published rows, and counts them so that they are not reported as foreign deletes.
+
+    If the outbox can drop whole partitions instead, the table counts as one range of pages.
+    """
 
     def __init__(self, db: LazyDatabase, outbox: Store, retention: float) -> None:
-        self._outbox = outbox.name
+        self._outbox, self._partitions = outbox.name, Partitions.of(outbox)
         super().__init__(
             db, f"outbox {outbox.name}", outbox.mapping.table, retention, *History(outbox).expiry()
         )
+
+    def extent(self) -> Extent:
+        return Extent(range(1), "partitions") if self._partitions else super().extent()
+
+    def sweep(self, first: int, pages: int, *, dry_run: bool = False) -> SweepResult:
+        if self._partitions is None:
+            return super().sweep(first, pages, dry_run=dry_run)
+        cutoff = self._now() - timedelta(seconds=self.retention)
+        return SweepResult(self._partitions.drop_expired(cutoff, dry_run=dry_run), 0)
 
     def _delete(self, where: dict[str, object]) -> int:
         rows = super()._delete(where)

@@ -32,6 +32,7 @@ class OutboxStatus:
     held: int
     foreign_deletes: int
     row_security: Restriction | None
+    sequence_went_back: bool
 
 
 @dataclass
@@ -192,7 +193,8 @@ def _read_outbox(db: RelayDatabase) -> OutboxStatus | None:
     backlog, ready_age = outbox.backlog(), outbox.oldest_ready_age()
     timed = "created_at" in outbox.mapping.columns
     ages: tuple[float | None, float | None] = (backlog.oldest_age, ready_age) if timed else (None, None)
-    return OutboxStatus(outbox.name, backlog.events, *ages, backlog.parked, backlog.held, lost, restriction)
+    counts, went_back = (backlog.parked, backlog.held), outbox.sequence_went_back()
+    return OutboxStatus(outbox.name, backlog.events, *ages, *counts, lost, restriction, went_back)
 
 
 def _read_lag(

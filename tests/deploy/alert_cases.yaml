@@ -122,6 +122,22 @@ tests:
               summary: "bad: row security hides about 7 row(s) of outbox from the relay."
               runbook_url: docs/runbook.md#relayhiddenrows
 
+  - name: "RelaySequenceWentBack: at once, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_outbox_sequence_went_back{namespace="shop",job="bad",instance="a",outbox="outbox"}', values: 0 0 1x10}
+      - {series: 'relay_outbox_sequence_went_back{namespace="shop",job="bad",instance="b",outbox="outbox"}', values: 0 0 1x10}
+      - {series: 'relay_outbox_sequence_went_back{namespace="shop",job="fine",instance="a",outbox="outbox"}', values: 0x12}
+    alert_rule_test:
+      - {alertname: RelaySequenceWentBack, eval_time: 1m, exp_alerts: []}
+      - alertname: RelaySequenceWentBack
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, outbox: outbox}
+            exp_annotations:
+              summary: "bad: the ids of outbox have gone back, and publishing has stopped. `relay baseline --restart --execute` resumes it."
+              runbook_url: docs/runbook.md#relaysequencewentback
+
   - name: "RelayRecordsSkipped: at once, and once for two replicas"
     interval: 1m
     input_series:

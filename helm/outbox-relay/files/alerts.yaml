@@ -67,6 +67,13 @@ groups:
           summary: "{{ $labels.job }}: row security hides about {{ $value }} row(s) of {{ $labels.outbox }} from the relay."
           runbook_url: docs/runbook.md#relayhiddenrows
 
+      - alert: RelaySequenceWentBack
+        expr: max by (namespace, job, outbox) (relay_outbox_sequence_went_back{job!=""}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: the ids of {{ $labels.outbox }} have gone back, and publishing has stopped. `relay baseline --restart --execute` resumes it."
+          runbook_url: docs/runbook.md#relaysequencewentback
+
       - alert: RelayRecordsSkipped
         expr: max by (namespace, job, sink) (relay_sink_skipped_records{job!=""}) > 0
         labels: {severity: critical}

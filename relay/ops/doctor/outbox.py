@@ -12,7 +12,8 @@ from relay.errors.text import describe
 from relay.ops.doctor.proposal import check_mapped_values, propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.ops.doctor.topics import OutboxTopics, PinRow
-from relay.outbox.store import Store, deletes, open_store, store_for
+from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, Store, deletes, open_store, store_for
+from relay.outbox.store.base import uses_cursor
 from relay.outbox.store.history import History
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.row_security import find_restriction
@@ -82,7 +83,9 @@ def check(
         state = "has no index for these settings" if indexed is None else f"has an unfinished index, {index}"
         report.add("error", "index", f"{table} {state}.", MIGRATE)
     [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index or "")
-    for other in others if indexed else ():
+    # A switch to a cursor still needs the lane index.
+    is_replaced = indexed if index else usable and uses_cursor(conn, settings, mapping.name)
+    for other in others if is_replaced else ():
         problem = (
             f"{other} was built for other settings, and slows every insert. Once no publisher has those:"
         )
@@ -177,11 +180,14 @@ def _suggest_order_column(report: Report, mapping: Mapping, problem: str) -> Non
 
 def _check_publishing(report: Report, conn: Connection, settings: Settings, mapping: Mapping) -> None:
     """Makes the checks that a publisher makes when it starts."""
-    if any(outbox_steps(conn, settings)):
-        report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
-        return
     try:
+        if any(outbox_steps(conn, settings)):
+            report.add("error", "table", f"{mapping.table} is not set up for these settings.", MIGRATE)
+            return
         outbox = open_store(conn, settings)
+        if outbox.sequence_went_back():
+            restart = Fix("shell", shlex.join(["relay", *RESTART]))
+            report.add("error", "sequence", f"In {mapping.name}, {SEQUENCE_WENT_BACK}:", restart)
         if lost := deletes.Deletes(outbox).count():
             clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)

@@ -108,10 +108,10 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
     if kind and is_routed_by_kind and (sample.has_gaps(kind) or not sample.names_topics(kind)):
         open_points.append(f"In some rows {kind.name!r} makes no topic's name, and those would be parked.")
     marker = _find_marker(conn, table, sample, columns)
-    deletes = given.after_publish == "delete"
-    lacks_marker = not (marker or columns.get("published_at") or deletes)
-    if deletes:
-        outbox["after_publish"] = "delete"
+    marks = given.after_publish == "mark"
+    lacks_marker = marks and not (marker or columns.get("published_at"))
+    if not marks:
+        outbox["after_publish"] = given.after_publish
     # A column that has one of the default names but another purpose must be unmapped explicitly.
     for ours, _ in given.columns:
         if ours in table.columns and ours not in columns:

@@ -1,15 +1,16 @@
 """Turns outbox rows into Kafka records. Nothing here does I/O."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import repeat
+from operator import add, attrgetter, length_hint
+from typing import Any, NamedTuple, cast
 
 from relay.config import OutboxSettings, limits
 from relay.errors import BadEvent
 from relay.formats import Converter, RecordHeaders, jsontext, load_format
 from relay.kafka.cluster import Partition
-from relay.kafka.partitioner import java_partition
+from relay.kafka.partitioner import java_hashes
 from relay.outbox.batch import NO_ORDER, Row, Stop
 from relay.postgres.catalog import Column
 
@@ -58,40 +59,35 @@ class Encoder:
 
         A row that follows one of the latter in its aggregate is in neither.
         """
-        queues: dict[tuple[bytes, int], list[Record]] = defaultdict(list)
-        refused: dict[tuple[bytes, bytes | int], tuple[Row, Stop]] = {}
-        plain, id_bytes, event_bytes = self._plain, limits.ID_BYTES, limits.EVENT_BYTES
-        for row in rows:
-            order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, value, own, cells, _ = row
-            if refused and row.aggregate in refused:
-                continue
-            if (  # the usual row: within every limit, with nothing to add or leave out
-                plain and key and value and event_id and event_type and aggregate_type and time
-                and not (own or cells)
-                and order != NO_ORDER
-                and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
-                and (size := size + len(value)) <= event_bytes
-            ):  # fmt: skip
-                headers = {
-                    "id": event_id,
-                    "eventType": event_type,
-                    "aggregateType": aggregate_type,
-                    "sequence": b"%d" % order,
-                    "occurredAt": time,
-                }
-                record = _make_record((value, key, headers, size + _RECORD_OVERHEAD, row))
-            else:
+        usual = _usual_records(rows) if self._plain and rows else [None] * len(rows)
+        refused: dict[object, tuple[Row, Stop]] = {}
+        records = cast("list[Record]", usual) if all(usual) else self._fill_in(rows, usual, refused)
+        queues: dict[bytes, list[list[Record]]] = {
+            topic: [[] for _ in range(count)] for topic, count in partition_counts.items()
+        }
+        for record, number in zip(records, _placement_numbers(records), strict=True):
+            partitions = queues[record.row.topic]
+            partitions[number % len(partitions)].append(record)
+        filled = {
+            (topic.decode(), number): queue
+            for topic, partitions in queues.items()
+            for number, queue in enumerate(partitions)
+            if queue
+        }
+        return filled, [*refused.values()]
+
+    def _fill_in(
+        self, rows: list[Row], usual: Sequence[Record | None], refused: dict[object, tuple[Row, Stop]]
+    ) -> list[Record]:
+        """Encodes the rows that have no record yet, and notes in `refused` each aggregate's first that cannot be."""
+        records = []
+        for row, record in zip(rows, usual, strict=True):
+            if not (refused and row.aggregate in refused):
                 try:
-                    record = self._encode(row)
+                    records.append(record or self._encode(row))
                 except BadEvent as error:
                     refused[row.aggregate] = row, Stop("parked", str(error))
-                    continue
-                key = record.key
-            count = partition_counts[topic]
-            queues[topic, order % count if key is None else java_partition(key, count)].append(record)
-        return {(topic.decode(), number): queue for (topic, number), queue in queues.items()}, [
-            *refused.values()
-        ]
+        return records
 
     def _encode(self, row: Row) -> Record:
         """Raises BadEvent for a row that cannot be sent."""
@@ -127,6 +123,55 @@ class Encoder:
         return Record(
             value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD, row
         )
+
+
+def _usual_records(rows: list[Row]) -> Sequence[Record | None]:
+    """A record for each row that is within every limit and has nothing to add or leave out, and None for the others.
+
+    It works a column at a time, which keeps a backlog's loops out of Python's interpreter.
+    """
+    column: Any = Row._make(zip(*rows, strict=True))
+    names = (column.key, column.event_id, column.event_type, column.aggregate_type)
+    name_bytes = sum(
+        max(map(length_hint, values)) for values in names
+    )  # of the longest; a None has no length
+    payload_bytes = list(map(length_hint, column.payload))
+    headers = [
+        {"id": id, "eventType": kind, "aggregateType": of, "sequence": b"%d" % order, "occurredAt": time}
+        for id, kind, of, order, time in zip(*names[1:], column.order, column.occurred_at, strict=True)
+    ]
+    sizes = map(add, payload_bytes, repeat(name_bytes + _RECORD_OVERHEAD))
+    records = list(map(_make_record, zip(column.payload, column.key, headers, sizes, rows, strict=False)))
+    if (
+        all(map(all, (*names, column.payload, column.occurred_at)))
+        and not (any(column.headers) or any(column.header_values) or column.order[-1] == NO_ORDER)
+        and name_bytes <= limits.ID_BYTES
+        and name_bytes + max(payload_bytes) <= limits.EVENT_BYTES
+    ):
+        return records
+    return [record if _is_usual(record) else None for record in records]
+
+
+def _placement_numbers(records: list[Record]) -> Iterable[int]:
+    """Each record's partition is its number modulo the partition count. Records without a key take turns."""
+    keys = list(map(attrgetter("key"), records))
+    if None not in keys:
+        return java_hashes(keys)
+    hashes = java_hashes(key or b"" for key in keys)
+    return [
+        record.row.order if record.key is None else hashed
+        for record, hashed in zip(records, hashes, strict=True)
+    ]
+
+
+def _is_usual(record: Record) -> bool:
+    row = record.row
+    return (
+        not (row.headers or row.header_values or row.order == NO_ORDER)
+        and all((row.key, row.event_id, row.event_type, row.aggregate_type, row.payload, row.occurred_at))
+        and record.size - len(row.payload or b"") - _RECORD_OVERHEAD <= limits.ID_BYTES
+        and record.size <= limits.EVENT_BYTES
+    )
 
 
 def _within(part: str, size: int, limit: int) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 
 from confluent_kafka import KafkaError
 
@@ -35,6 +36,8 @@ class SizeLimits:
 
 def pack(queue: list[Record], most_bytes: int, most_records: int) -> list[Record]:
     """The longest start of the queue that fits. A record that is too large alone goes alone."""
+    if len(queue) <= most_records and sum(map(attrgetter("size"), queue)) <= most_bytes:
+        return queue
     total = 0
     for count, record in enumerate(queue):
         total += record.size
@@ -55,7 +58,7 @@ def send_in_rounds(
         for partition, sent in records.items():
             error = errors.get(partition)
             if error is None:
-                batch.acknowledged += [record.row for record in sent]
+                batch.acknowledged += map(attrgetter("row"), sent)
                 queues[partition] = queues[partition][len(sent) :]
                 windows[partition] *= 2
             elif error.code() not in _BAD_RECORD:

@@ -29,13 +29,15 @@ def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | 
 
 
 def step_to_cursor(settings: Settings, mapping: Mapping, *registration: sql.Composable) -> MigrationStep:
-    """A new outbox is registered in the same transaction, so that it never has lanes that could be claimed."""
+    """A new outbox is registered in the same transaction, so that it never has lanes to claim."""
     parts = switch_fragments(settings, mapping)
     statements = (parts["take_lanes"], *registration, fragment("outbox/switch", "to_cursor", **parts))
     return MigrationStep(f"gave {mapping.name} a cursor, which starts with its unpublished rows", statements)
 
 
-def steps_to_lanes(settings: Settings, mapping: Mapping, building_index: Iterator[MigrationStep]) -> Iterator[MigrationStep]:
+def steps_to_lanes(
+    settings: Settings, mapping: Mapping, building_index: Iterator[MigrationStep]
+) -> Iterator[MigrationStep]:
     """Most rows are settled before the lanes are taken, so that publishing stops only for the rest."""
     if "after_publish" not in settings.outbox.model_fields_set:
         raise ConfigError(
