@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, footprint, latency, sinks
+from bench import backlog, cursor, footprint, latency, sinks
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -18,6 +18,9 @@ OWN_TARGETS = {
     "large-events": sinks.large_events,
     "held": latency.held_rows,
     "snapshot": latency.open_snapshot,
+    "long-writer": cursor.long_writer,
+    "kept": cursor.rows_kept,
+    "standby": cursor.standby,
     "idle": footprint.idle,
     "commits": footprint.commit_rate,
     "large-table": backlog.large_table,
@@ -50,7 +53,7 @@ def main(parts, events, runs, only, output):
     def say(text):
         click.echo(f"{time.monotonic() - began:6.0f} s  {text}", err=True)
 
-    with Lab(events, runs, say) as lab:
+    with Lab(events, runs, say, only or BY_DEFAULT) as lab:
         say(f"{os.cpu_count()} cores, Python {platform.python_version()}, {lab.postgres.bin}")
         for part in parts or [*COMPARISONS, *OWN_TARGETS]:
             if part in COMPARISONS:

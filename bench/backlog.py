@@ -12,8 +12,8 @@ from bench.contenders import (
     ALLOWED_SLOWDOWN,
     CONTENDERS,
     DELETE,
+    LEAVE,
     MARK,
-    POLLER,
     READ_THE_LOG,
     RELEASED,
     TUNED_DEBEZIUM,
@@ -22,6 +22,7 @@ from bench.lab import idle_seconds, load, peak_megabytes, processor_seconds, sec
 from bench.report import medians
 
 RATE, MEMORY = "Backlog, events/s", "Peak memory, MB"
+WAL, DATABASE_CPU = "WAL, bytes/event", "Database CPU, µs/event"
 
 
 def drain(lab, name, database, events, *, first=1, **options):
@@ -30,7 +31,7 @@ def drain(lab, name, database, events, *, first=1, **options):
         wal = lab.wal_bytes()
         with CONTENDERS[name](lab, database, topic, **options) as process:
             clocks = {
-                "Database CPU, µs/event": lab.database_seconds,
+                DATABASE_CPU: lab.database_seconds,
                 "Own CPU, µs/event": partial(processor_seconds, process.pid),
                 "Broker CPU, µs/event": lab.broker_seconds,
                 "Idle CPU, µs/event": idle_seconds,
@@ -39,7 +40,7 @@ def drain(lab, name, database, events, *, first=1, **options):
             figures = {
                 RATE: rate,
                 MEMORY: peak_megabytes(process.pid),
-                "WAL, bytes/event": round((lab.wal_bytes() - wal) / events),
+                WAL: round((lab.wal_bytes() - wal) / events, 1),
                 **dict(zip(clocks, costs, strict=True)),
             }
         check_delivery(lab, topic, first, events)
@@ -74,14 +75,13 @@ def compare(lab, report, names):
         source.make_template()
         for name in contenders.in_turns(names, lab.runs):
             with contextlib.nullcontext(source) if name in logged else lab.database(source) as database:
-                if name == POLLER:
-                    contenders.use_plain_index(database)
+                contenders.prepare(lab, name, database)
                 options = {"slot": slots.pop()} if name in logged else {}
                 runs[name].append(drain(lab, name, database, lab.events, **options))
     found = {name: medians(runs[name]) for name in names}
     for name in names:
         report.add(name, found[name])
-    for name, target in ((MARK, 1.2), (DELETE, 2)):
+    for name, target in ((LEAVE, 2.5), (MARK, 1.2), (DELETE, 2)):
         if name in found and TUNED_DEBEZIUM in found:
             what = f"Backlog ({name}) against tuned Debezium"
             report.ratio(what, found[name][RATE], found[TUNED_DEBEZIUM][RATE], "events/s", at_least=target)
@@ -90,7 +90,13 @@ def compare(lab, report, names):
             what, rates = f"Backlog ({name}) against the release", (found[name][RATE], found[released][RATE])
             report.ratio(what, *rates, "events/s", at_least=1 - ALLOWED_SLOWDOWN)
     if MARK in found:
-        report.limit("Publisher's memory", found[MARK][MEMORY], 120, "MB")
+        report.limit("Memory (relay, mark)", found[MARK][MEMORY], 120, "MB")
+    if LEAVE in found and TUNED_DEBEZIUM in found:
+        ours, theirs = found[LEAVE], found[TUNED_DEBEZIUM]
+        report.limit(f"WAL on a backlog ({LEAVE})", ours[WAL], 5, "bytes/event")
+        what = f"PostgreSQL's processor time ({LEAVE}) against tuned Debezium"
+        report.ratio(what, ours[DATABASE_CPU], theirs[DATABASE_CPU], "µs/event", at_most=0.5)
+        report.limit(f"Memory ({LEAVE})", ours[MEMORY], max(round(theirs[MEMORY] / 10), 90), "MB")
 
 
 def _marking_rate(lab, backlog):

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 from bench import poller
+from bench.lab import PATIENCE
 from relay.sandbox import Workspace
 from tests.support.debezium import RELAY_TABLE, Debezium, routed_to
 from tests.support.runner import ROOT
@@ -42,12 +43,28 @@ def row_poller(lab, database, topic):
         yield workspace.start("poller", command, cwd=ROOT)
 
 
+def prepare(lab, name, database):
+    """Makes a database that was migrated for the default mode into the one that this contender would have."""
+    if name == LEAVE:
+        lab.relay.run(
+            "migrate", database=database, settings={"outbox": {"after_publish": "leave"}}, timeout=PATIENCE
+        )
+    if name in (LEAVE, POLLER):
+        _drop_lane_index(database)
+    if name == POLLER:
+        database.execute(poller.INDEX)
+
+
 def use_plain_index(database):
+    _drop_lane_index(database)
+    database.execute(poller.INDEX)
+
+
+def _drop_lane_index(database):
     for index in database.column(
         "SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid = 'outbox'::regclass AND indpred IS NOT NULL"
     ):
         database.execute(f"DROP INDEX {index}")
-    database.execute(poller.INDEX)
 
 
 def new_slot(database):
@@ -80,9 +97,11 @@ def in_turns(names, runs):
 
 MARK, DELETE, TUNED_DEBEZIUM = "relay, mark", "relay, delete", "Debezium, tuned"
 DEFAULT_DEBEZIUM, POLLER = "Debezium, defaults", "row poller"
+LEAVE = "relay, leave"
 RELEASED_MARK, RELEASED_DELETE = "released, mark", "released, delete"
 
 CONTENDERS = {
+    LEAVE: partial(relay, after_publish="leave"),
     MARK: relay,
     RELEASED_MARK: partial(relay, released=True),
     DELETE: partial(relay, after_publish="delete"),

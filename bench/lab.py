@@ -45,9 +45,9 @@ SELECT 'order', aggregate, 'OrderChanged', {payload} {series}
 
 
 class Lab(contextlib.ExitStack):
-    def __init__(self, events, runs, say):
+    def __init__(self, events, runs, say, contenders=()):
         super().__init__()
-        self.events, self.runs, self.say = events, runs, say
+        self.events, self.runs, self.say, self.contenders = events, runs, say, contenders
 
     def __enter__(self):
         self.postgres = self.enter_context(Postgres(POSTGRES))

@@ -14,8 +14,8 @@ from bench.contenders import (
     ALLOWED_SLOWDOWN,
     CONTENDERS,
     DELETE,
+    LEAVE,
     MARK,
-    POLLER,
     READ_THE_LOG,
     RELEASED_DELETE,
     RELEASED_MARK,
@@ -74,18 +74,17 @@ def _pass_events(lab, database, topic, events):
 
 
 @cache
-def _warm_the_broker(lab):
+def warm_the_broker(lab):
     with lab.database() as database, lab.topic() as topic, contenders.relay(lab, database, topic):
         measure(lab, database, topic, "warming the broker", BROKER_WARM_SECONDS)
 
 
 def compare(lab, report, names):
-    _warm_the_broker(lab)
+    warm_the_broker(lab)
     names, runs = [name for name in names if name not in (DELETE, RELEASED_DELETE)], defaultdict(list)
     for name in contenders.in_turns(names, lab.runs):
         with lab.database() as database, lab.topic() as topic:
-            if name == POLLER:
-                contenders.use_plain_index(database)
+            contenders.prepare(lab, name, database)
             with CONTENDERS[name](lab, database, topic):
                 _pass_events(lab, database, topic, WARM_EVENTS)
                 lab.settle(database)
@@ -94,10 +93,10 @@ def compare(lab, report, names):
     found = {name: medians(runs[name]) for name in names}
     for name in names:
         report.add(name, found[name])
-    if MARK in found and TUNED_DEBEZIUM in found:
-        for heading, target in ((P50, 0.6), (P99, 0.8)):
-            what = f"{heading.removesuffix(', ms')} against tuned Debezium"
-            report.ratio(what, found[MARK][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
+    for name, heading, target in ((LEAVE, P50, 0.4), (LEAVE, P99, 0.5), (MARK, P50, 0.6), (MARK, P99, 0.8)):
+        if name in found and TUNED_DEBEZIUM in found:
+            what = f"{heading.removesuffix(', ms')} ({name}) against tuned Debezium"
+            report.ratio(what, found[name][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
     if MARK in found and RELEASED_MARK in found:
         for heading in (P50, P99):
             what = f"{heading.removesuffix(', ms')} against the release"
@@ -106,19 +105,19 @@ def compare(lab, report, names):
 
 
 def _before_and_after(lab, report, what, burden, config=None):
-    _warm_the_broker(lab)
-    before, after = [], []
-    for _ in range(lab.runs):
-        with (
-            lab.database() as database,
-            lab.topic(config=config) as topic,
-            contenders.relay(lab, database, topic),
-        ):
-            before.append(measure(lab, database, topic, "before"))
-            burden(lab, database, topic)
-            lab.checkpoint()
-            after.append(measure(lab, database, topic, what))
-    report.ratio(f"Latency p50 with {what}", medians(after)[P50], medians(before)[P50], "ms", at_most=2)
+    warm_the_broker(lab)
+    for name in [name for name in (LEAVE, MARK) if name in lab.contenders]:
+        before, after = [], []
+        for _ in range(lab.runs):
+            with lab.database() as database, lab.topic(config=config) as topic:
+                contenders.prepare(lab, name, database)
+                with CONTENDERS[name](lab, database, topic):
+                    before.append(measure(lab, database, topic, f"{name}, before"))
+                    burden(lab, database, topic)
+                    lab.checkpoint()
+                    after.append(measure(lab, database, topic, f"{name}, with {what}"))
+        times = medians(after)[P50], medians(before)[P50]
+        report.ratio(f"Latency p50 ({name}) with {what}", *times, "ms", at_most=2)
 
 
 def held_rows(lab, report):
@@ -128,12 +127,11 @@ def held_rows(lab, report):
         load(database, HELD_ROWS, **shape)
         parked = "SELECT count(*) FROM relay.outbox_holds WHERE state = 'parked'"
         wait_until(lambda: database.value(parked) == HELD_AGGREGATES, PATIENCE)
-        passed, began = "SELECT %s <= ALL (floors) FROM relay.outboxes", time.monotonic()
+        passed = "SELECT coalesce(%s <= (SELECT last_id FROM relay.cursors), %s <= ALL (floors)) FROM relay.outboxes"
+        began = time.monotonic()
         newest = database.value("SELECT max(id) FROM outbox")
-        wait_until(lambda: time.sleep(0.2) or database.value(passed, [newest - 1000]), PATIENCE)
-        lab.say(
-            f"the floors passed the held rows {time.monotonic() - began:.1f} s after the last was written"
-        )
+        wait_until(lambda: time.sleep(0.2) or database.value(passed, [newest - 1000] * 2), PATIENCE)
+        lab.say(f"polls passed the held rows {time.monotonic() - began:.1f} s after the last was written")
 
     _before_and_after(lab, report, f"{HELD_ROWS:,} held rows", hold, {"max.message.bytes": 20_000})
 

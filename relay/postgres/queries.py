@@ -49,6 +49,12 @@ class Queries:
         self._fragments = {name: part.as_string().replace("%", "%%") for name, part in fragments.items()}
         self._rendered: dict[str, bytes] = {}
 
+    def without(self, fragment: str) -> "Queries":
+        """The same queries with one fragment left empty."""
+        other = Queries(self._file)
+        other._fragments = self._fragments | {fragment: ""}
+        return other
+
     def __getitem__(self, name: str) -> bytes:
         if name not in self._rendered:
             self._rendered[name] = _templates(self._file)[name].format(**self._fragments).encode()

@@ -1,5 +1,8 @@
 -- The sink's queries. {sink} is its name and {table} is the inbox.
 
+-- name: skip_repeats
+ON CONFLICT (consumer_name, event_id) DO NOTHING;
+
 -- name: store
 -- Stores the events of a sink without a handler. Returns the new ids, or NULL if all are new, as is usual.
 WITH new AS (
@@ -11,7 +14,7 @@ WITH new AS (
                 %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(contents)s::{sent_type}[],
                 %(headers)s::text[], %(fingerprints)s::bigint[])
          AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", content, headers, fingerprint)
-    ON CONFLICT (consumer_name, event_id) DO NOTHING
+    {on_conflict}
     RETURNING event_id
 )
 SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), ARRAY[]::text[]) END FROM new;
@@ -24,7 +27,7 @@ WITH new AS (
     SELECT {sink}, *, now()
     FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
                 %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(fingerprints)s::bigint[])
-    ON CONFLICT (consumer_name, event_id) DO NOTHING
+    {on_conflict}
     RETURNING event_id
 )
 SELECT CASE WHEN count(*) < %(count)s THEN coalesce(array_agg(event_id::text), ARRAY[]::text[]) END FROM new;

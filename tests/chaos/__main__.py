@@ -11,7 +11,8 @@ from tests.chaos.rig import Rig
 @click.option("--minutes", default=2.0, show_default=True, help="Longer if the writers fall behind.")
 @click.option("--rate", default=1750, show_default=True, help="Events written in a second.")
 @click.option("--sagas", type=int, help="Run this many sagas under the faults instead.")
-def main(seed, minutes, rate, sagas):
+@click.option("--leave", is_flag=True, help='Publish with after_publish = "leave".')
+def main(seed, minutes, rate, sagas, leave):
     """Random faults on three brokers, two databases, three publishers and three sinks, then a verdict."""
     began = time.monotonic()
 
@@ -23,7 +24,7 @@ def main(seed, minutes, rate, sagas):
 
         raise SystemExit(0 if saga_run.run(sagas, seed) else 1)
     with Rig() as rig:
-        verdict, faults, surprises = orders.run(rig, seed, 60 * minutes, rate, say)
+        verdict, faults, surprises = orders.run(rig, seed, 60 * minutes, rate, say, leave=leave)
     figures = {
         **dict(faults.most_common()),
         "faults in all": faults.total(),

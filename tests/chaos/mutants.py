@@ -7,6 +7,8 @@ from relay.inbox.apply.blame import Blame
 from relay.inbox.apply.table import Inbox
 from relay.inbox.consumer import member
 from relay.outbox.delivery.producer import RoundProducer
+from relay.outbox.store.cursor import CursorStore
+from relay.outbox.store.gaps import Gaps
 from relay.outbox.store.lanes import LaneStore
 from relay.outbox.store.rehearsal import Rehearsal
 from relay.postgres import queries
@@ -53,6 +55,28 @@ def no_witness():
     """An event that fails alone is parked, with no check that any other would succeed."""
     _replace(Rehearsal, "_has_control", lambda *_: True)
     _replace(Blame, "_has_failed_around_a_witness", lambda *_: True)
+
+
+def retires_gaps_early():
+    """A gap is given up whoever may still fill it, and no sweep covers for that."""
+    _replace(Gaps, "_newest_settled", lambda self, _holders: (self._sightings[-1].highest, []))
+    _replace(Gaps, "sweep", lambda _: None)
+
+
+def reads_in_two_snapshots():
+    """The rows above the last one read are read again, a moment later."""
+    claim = CursorStore.claim
+
+    def claim_and_read_on(store, most_rows, pins_query):
+        batch = claim(store, most_rows, pins_query)
+        if batch and batch.rows:
+            store.conn.execute("SELECT pg_sleep(0.5)")
+            reading = store._reading(most_rows)
+            above = reading.parameters | {"skipped": f"{{(,{batch.rows[-1].order}]}}"}
+            batch.rows += store.conn.pipelined.run(reading._replace(parameters=above))[0]
+        return batch
+
+    _replace(CursorStore, "claim", claim_and_read_on)
 
 
 if __name__ == "__main__":

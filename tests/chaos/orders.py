@@ -29,6 +29,8 @@ QUICK_BAD_EVENTS = ("oversized event", "handler raises")
 NEVER_PARKED = "handler unavailable"
 # The codes that bad events fail with, and an unreachable foreign server's: no code tells the two apart.
 OUTAGE_STATES = ("42601", "42501", "XX000", "HV00N")
+MARK_FAULTS = ("unmarkable row", "slow trigger", "every mark fails")
+IN_THE_CURSOR = "(id <@ (SELECT unpublished FROM relay.cursors) OR id IN (SELECT id FROM relay.held_rows))"
 
 
 @dataclass
@@ -51,10 +53,14 @@ class Verdict:
 
 
 class Orders(contextlib.ExitStack):
-    """`mutant` names a fault of mutants.py that every relay process is to have. `env` is the publishers'."""
+    """`mutant` names a fault of mutants.py that every relay process is to have. `env` is the publishers'.
 
-    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None, handler_timeout=5):
+    With `leave`, the outbox has a cursor, and nothing can go wrong with a mark.
+    """
+
+    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None, handler_timeout=5, leave=False):
         super().__init__()
+        self.leave, self.unpublished = leave, IN_THE_CURSOR if leave else "published_at IS NULL"
         self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
         self._module = ("tests.chaos.mutants", mutant) if mutant else ()
         self._chance, self._handler_timeout = random.Random(seed), handler_timeout
@@ -66,12 +72,15 @@ class Orders(contextlib.ExitStack):
         self.target.execute(triggers.TARGET)
         self.target.execute(handler.TABLES)
         self.topic = rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
-        self._publishing = {"database": self.source, "settings": {"outbox": {"topic": self.topic}}}
+        outbox = {"topic": self.topic, "after_publish": "leave" if self.leave else "mark"}
+        self._publishing = {"database": self.source, "settings": {"outbox": outbox}}
         own = {"topics": [self.topic], "python_batch": "tests.chaos.handler:apply"}
         own["handler_timeout"] = self._handler_timeout
         self._sinking = {"database": self.target, "settings": {"sinks": {sink: own}}}
         self._sink = sink
         self.fleet = self.enter_context(Fleet(rig, *self._module))
+        if self.leave:
+            assert self.fleet.command("migrate", **self._publishing).wait(SETTLE_SECONDS) == 0
         for number in (1, 2, 3):
             self.fleet.add(f"publisher-{number}", "publish", **self._publishing, env=self._env)
             self.fleet.add(f"sink-{number}", "sink", sink, **self._sinking)
@@ -104,7 +113,7 @@ class Orders(contextlib.ExitStack):
             ),
             Fault("slow trigger", 2, "slow trigger", self.slow_trigger, 0),
         ]
-        return [
+        faults = [
             *standard_faults(self.rig, self.fleet),
             *(slow_faults if slow else ()),
             *(Fault(kind, 5, kind, partial(self.bad_event, kind), 8) for kind in QUICK_BAD_EVENTS),
@@ -112,7 +121,9 @@ class Orders(contextlib.ExitStack):
             Fault("every handler call fails", 2, "the handler", partial(self.outage, self.target), 8),
             Fault("late commit", 4, "late commit", self.late_commit, 10),
             Fault("aborted Kafka transaction", 2, "stranger", self.aborted_transaction, 2),
+            Fault("long writer", 3, "long writer", partial(self.late_commit, "order-long", burned=100), 20),
         ]
+        return [fault for fault in faults if not (self.leave and fault.kind in MARK_FAULTS)]
 
     def write(self, order=None, count=1, **event):
         """Returns the id of every try, since one whose answer to COMMIT was lost may have committed."""
@@ -182,14 +193,22 @@ class Orders(contextlib.ExitStack):
         _patiently(lambda: database.execute("DELETE FROM outage"))
 
     @contextlib.contextmanager
-    def late_commit(self):
-        """Commits after thousands of higher ids were published, unless another fault ends it first."""
+    def late_commit(self, order="order-late", burned=0):
+        """Commits after thousands of higher ids were published, unless another fault ends it first.
+
+        Its last event has one of the highest ids. `burned` ids are left unused meanwhile, each between two rows.
+        """
         conn = _patiently(lambda: psycopg.connect(self.source.url))
         with contextlib.closing(conn):
             with contextlib.suppress(psycopg.OperationalError):
-                write_events(conn, "order", "order-late", 3)
+                write_events(conn, "order", order, 3)
+                with psycopg.connect(self.source.url, autocommit=True) as other:
+                    for _ in range(burned):
+                        write_events(other, "order", f"{order}-beside", 1)
+                        other.execute("SELECT nextval('outbox_id_seq')")
             yield
             with contextlib.suppress(psycopg.OperationalError):
+                write_events(conn, "order", order, 1)
                 conn.commit()
 
     @contextlib.contextmanager
@@ -222,7 +241,7 @@ class Orders(contextlib.ExitStack):
 
     def empty_the_outbox(self):
         self.writers.stop()
-        unpublished = "SELECT EXISTS (SELECT FROM outbox WHERE published_at IS NULL)"
+        unpublished = f"SELECT EXISTS (SELECT FROM outbox WHERE {self.unpublished})"
         self.wait_for(lambda: time.sleep(0.5) or not self.source.value(unpublished), "an empty outbox")
 
     def settle(self):
@@ -275,10 +294,10 @@ def _patiently(work):
     return wait_until(attempt, SETTLE_SECONDS, "PostgreSQL")[0]
 
 
-def run(rig, seed, seconds, rate, say=print, *, slow=True):
+def run(rig, seed, seconds, rate, say=print, *, slow=True, leave=False):
     """Returns the verdict, the faults that were done, and any error that the relay did not expect."""
     with (
-        Orders(rig, seed, rate) as orders,
+        Orders(rig, seed, rate, leave=leave) as orders,
         Injector(orders.fleet, orders.faults(slow=slow), seed, say) as injector,
     ):
         began = time.monotonic()

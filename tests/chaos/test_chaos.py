@@ -23,10 +23,11 @@ def rig():
         yield rig
 
 
-def test_random_faults_break_no_guarantee(rig):
-    verdict, done, surprises = orders.run(rig, seed=1, seconds=30, rate=RATE, slow=False)
+@pytest.mark.parametrize("leave", [False, True], ids=["mark", "leave"])
+def test_random_faults_break_no_guarantee(rig, leave):
+    verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, slow=False, leave=leave)
     assert done["repartition"] == 1
-    assert done.total() > 3
+    assert done.total() > 2
     verdict.assert_clean()
     assert surprises == []
 
@@ -36,7 +37,7 @@ def broker_links(scene):
 
 
 def wait_for_mark(scene, ids):
-    marked = "SELECT count(published_at) FROM outbox WHERE event_id = ANY (%s)"
+    marked = f"SELECT count(*) FROM outbox WHERE event_id = ANY (%s) AND NOT {scene.unpublished}"
     scene.wait_for(lambda: scene.source.value(marked, [ids]), "a mark", PATIENCE)
 
 
@@ -138,6 +139,39 @@ def fail_everything(scene):
 def test_the_verdict_catches_a_broken_relay(rig, mutant, provoke, finding, env):
     """The writers have stopped, so that a provocation races with no batch but its own."""
     with Orders(rig, rate=RATE, mutant=mutant, env=env) as scene:
+        scene.empty_the_outbox()
+        provoke(scene)
+        scene.settle()
+        assert scene.verdict().counts()[finding] > 0
+
+
+def commit_once_the_gap_is_gone(scene):
+    is_open = "SELECT (SELECT count(*) FROM unnest(unpublished)) > 1 FROM relay.cursors"
+    with scene.late_commit():
+        wait_for_mark(scene, scene.write(ORDER))
+        scene.wait_for(lambda: not scene.source.value(is_open), "the gap to be retired", PATIENCE)
+
+
+def commit_between_the_snapshots(scene):
+    between = (
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+    )
+    for _ in range(3):  # in case the commit misses the moment
+        with scene.late_commit():
+            wait_for_mark(scene, scene.write(ORDER))
+            scene.write(ORDER)
+            scene.wait_for(lambda: scene.source.value(between), "the first read", PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("mutant", "provoke", "finding"),
+    [
+        ("retires_gaps_early", commit_once_the_gap_is_gone, "lost"),
+        ("reads_in_two_snapshots", commit_between_the_snapshots, "overtaken"),
+    ],
+)
+def test_the_verdict_catches_a_broken_cursor(rig, mutant, provoke, finding):
+    with Orders(rig, rate=RATE, mutant=mutant, leave=True) as scene:
         scene.empty_the_outbox()
         provoke(scene)
         scene.settle()

@@ -1,8 +1,12 @@
 """The inbox table: one dedup record for each event that a sink has applied."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter
+from typing import Any
 
+import psycopg
 from psycopg import sql
 from pydantic_core import to_json
 
@@ -15,7 +19,12 @@ from relay.postgres.arrays import byteas, encoded_texts, integers, texts
 from relay.postgres.catalog import Table
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import schema_of
-from relay.postgres.queries import Queries, compose
+from relay.postgres.queries import Queries, compose, fragment
+
+# ON CONFLICT makes an insert a third slower. So a batch of this size is first tried without it, unless a recent one
+# had a repeat.
+_WORTH_A_PLAIN_INSERT = 500
+_REPEATS_EXPECTED_FOR = 60.0
 
 
 def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Queries:
@@ -29,6 +38,7 @@ def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Q
         content=sql.Identifier(content),
         content_type=compose(content_type),
         sent_type=compose(sent_type),
+        on_conflict=fragment("inbox/inbox", "skip_repeats"),
         **({"table": table.identifier} if table else {}),
     )
 
@@ -51,6 +61,8 @@ class Inbox:
 
     def __init__(self, queries: Queries, *, stores: bool, as_bytes: bool) -> None:
         self._queries, self._stores = queries, stores
+        self._insert, self._plain_insert = "store" if stores else "claim", queries.without("on_conflict")
+        self._repeats_expected_until = 0.0
         self.on_send: Callable[[], None] = lambda: None
         self._pack = byteas if as_bytes else encoded_texts
         self.prepacker = Prepacker(self._columns)
@@ -66,12 +78,23 @@ class Inbox:
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
         """Records the events, whose ids must differ, and returns those that were new."""
         values = self.prepacker.take(events)
-        self.on_send()
-        new = conn.value(self._queries["store" if self._stores else "claim"], **values, count=len(events))
+        new = self._new_ids(conn, values | {"count": len(events)}, len(events) >= _WORTH_A_PLAIN_INSERT)
         if new is None:
             return events
         new_ids = set(new)
         return [event for event in events if event.id in new_ids]
+
+    def _new_ids(self, conn: Connection, values: dict[str, object], is_large: bool) -> Any:
+        """Inserts the events. Returns the ids that were new, or None if all were."""
+        if is_large and time.monotonic() >= self._repeats_expected_until:
+            with suppress(psycopg.errors.UniqueViolation), conn.transaction():
+                self.on_send()
+                return conn.value(self._plain_insert[self._insert], **values)
+        self.on_send()
+        new = conn.value(self._queries[self._insert], **values)
+        if new is not None:
+            self._repeats_expected_until = time.monotonic() + _REPEATS_EXPECTED_FOR
+        return new
 
     def remove(self, conn: Connection, events: list[Received]) -> None:
         conn.run(self._queries["unclaim"], ids=texts([event.id for event in events]))

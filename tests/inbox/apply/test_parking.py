@@ -291,3 +291,18 @@ def test_through_any_history_each_event_takes_effect_once_and_in_order(new_sink,
         assert sink.column("SELECT count(*) FROM relay.sink_holds WHERE sink = %s", sink.name) == [0]
 
     check()
+
+
+@pytest.mark.parametrize("handles", [False, True])
+def test_a_large_batch_with_a_few_repeats_applies_each_event_once(new_sink, handles):
+    """Such a batch is first inserted without ON CONFLICT."""
+    handled = []
+    sink = new_sink(function=(lambda event, _conn: handled.append(event.id)) if handles else None)
+    records = [record(f"e{n}", f"A{n % 7}") for n in range(1800)]
+    assert [sink.take(*batch).duplicates for batch in (records[:600], records[590:1200], records[1195:])] == [
+        0,
+        10,
+        5,
+    ]
+    assert sink.taken() == [f"e{n}" for n in range(1800)]
+    assert handled == sink.taken() * handles
