@@ -17,6 +17,12 @@ _REFUSED_VALUE = re.compile(
 )
 # From the first quote to the code that ends the text: a long value is cut, and has no closing quote.
 _QUOTED_VALUE = re.compile(r'".*(?= \(SQLSTATE \w{5}\))|".*', re.DOTALL)
+# Errors that quote only names: of a constraint, a right, a column, a function or a table.
+_QUOTES_NAMES = re.compile(r"SQLSTATE (23...|42501|42703|42883|42P01)\)")
+# From an opening quote to the last quote, or to the end of a text that was cut short.
+_ANY_QUOTED = re.compile(
+    r"""(?<!\w)(['"])(?:.*['"](?!\w)|.*?(?= \(SQLSTATE \w{5}\)| \(at \S+\)\Z|\Z))""", re.DOTALL
+)
 
 
 def describe(error: BaseException) -> str:
@@ -40,6 +46,11 @@ def without_row_data(text: str) -> str:
     """Removes row data from an error's text, for a log. PostgreSQL's errors quote rows and refused values."""
     text = _ROW_DATA.sub("", text)
     return _QUOTED_VALUE.sub('"..."', text) if _REFUSED_VALUE.search(text) else text
+
+
+def without_values(text: str) -> str:
+    """Removes whatever an event's error quotes, for a log. A handler or a function may quote any of its payload."""
+    return text if _QUOTES_NAMES.search(text) else _ANY_QUOTED.sub(r"\1...\1", text)
 
 
 def _message(error: BaseException) -> str:

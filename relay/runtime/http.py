@@ -27,7 +27,9 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
     host, _, port = listen.rpartition(":")
     checks = {"/healthz": health, "/readyz": readiness}
 
-    class Handler(BaseHTTPRequestHandler):
+    class RequestHandler(BaseHTTPRequestHandler):
+        """Answers the three routes."""
+
         timeout = 10
 
         def do_GET(self) -> None:
@@ -56,6 +58,8 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
             pass
 
     class Server(ThreadingHTTPServer):
+        """Listens on IPv4 or IPv6, as the address says."""
+
         address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         server_bind = TCPServer.server_bind  # HTTPServer's own waits for a reverse lookup
 
@@ -65,7 +69,7 @@ def serve(settings: Settings, *, health: Check, readiness: Check) -> None:
                 log.error("http_failed", exc_info=True)
 
     try:
-        server = Server((host.strip("[]"), int(port)), Handler)
+        server = Server((host.strip("[]"), int(port)), RequestHandler)
     except (OSError, OverflowError, TypeError) as error:  # the last two: an impossible port or host
         if "listen" in settings.http.model_fields_set:
             raise ConfigError(

@@ -11,7 +11,7 @@ from structlog.typing import EventDict, WrappedLogger
 
 from relay.config import Settings
 from relay.errors.secrets import redact
-from relay.errors.text import without_row_data
+from relay.errors.text import without_row_data, without_values
 
 _ERROR_FIELDS = ("error", "detail", "what")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -63,7 +63,8 @@ def _leave_out_row_data(_logger: WrappedLogger, _method: str, entry: EventDict) 
     """
     for key in _ERROR_FIELDS if "exit_code" not in entry else ():
         if isinstance(entry.get(key), str):
-            entry[key] = without_row_data(entry[key])
+            text = without_row_data(entry[key])
+            entry[key] = without_values(text) if "event_id" in entry else text
     return entry
 
 

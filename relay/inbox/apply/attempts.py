@@ -81,7 +81,9 @@ class Attempts:
             with self._savepoint(conn, events):
                 with nullcontext() if self._handler else self._span(events):
                     new = self.inbox.insert(conn, events)
+                before = conn.idle_since
                 handled = self._handle(conn, new, out_of_time)
+                used_database = not self.runs_user_code or conn.idle_since != before
                 applied, left = new[: handled.done], new[handled.done :]
                 if left:
                     self.inbox.remove(conn, left)
@@ -94,7 +96,7 @@ class Attempts:
                 raise failure.cause from None
             raise
         if applied:
-            self._blame.succeeded(applied, as_witness=as_witness)
+            self._blame.succeeded(applied, used_database=used_database, as_witness=as_witness)
         outcome.applied += applied
         outcome.stale += handled.stale
         outcome.regressions += regressions

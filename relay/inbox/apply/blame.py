@@ -37,7 +37,7 @@ class AttemptFailure(Exception):
         self.is_about_data = is_about_data(cause)
         self.lost_connection = False
         self.seconds = 0.0
-        state = sqlstate_of(cause)
+        self.sqlstate = state = sqlstate_of(cause)
         # A deadlock or a lock timeout may come from the locks that earlier events took in the transaction.
         self.is_contention = (state or "").startswith(("40", "55P03"))
         self.signature = f"SQLSTATE {state}" if state else self.description  # equal for failures of one kind
@@ -83,7 +83,7 @@ class Blame:
         self.streak = 0  # events blamed since one was applied
         self._suspects: dict[str, _Suspect] = {}
         self._group: _Group | None = None
-        self._succeeded_at = self._attempt_began = 0.0
+        self._succeeded_at = self._database_worked_at = self._attempt_began = 0.0
 
     def attach_verdicts(self, events: list[Received]) -> None:
         """Gives each event the problem that it was blamed for in a transaction that did not commit."""
@@ -132,8 +132,11 @@ class Blame:
         if suspect := self._suspects.get(events[0].id):
             suspect.witnessed, suspect.has_turn = self.succeeded_since(suspect.failed_at), False
 
-    def succeeded(self, events: list[Received], *, as_witness: bool = False) -> None:
+    def succeeded(self, events: list[Received], *, used_database: bool, as_witness: bool = False) -> None:
+        """A handler that ignores an event runs no statement for it, which shows nothing about the database."""
         self._succeeded_at = time.monotonic()
+        if used_database:
+            self._database_worked_at = self._succeeded_at
         if not as_witness:
             self.streak = 0
         if self.first_suspect(events):  # a suspect succeeded, so it was an outage: clear every suspect
@@ -155,9 +158,9 @@ class Blame:
         if event is None:
             self._failed_together(events, failure)
         elif failure.is_about_data or self._has_failed_around_a_witness(event, failure):
+            waits = self._only_waits(event, failure)
             self._suspects.pop(event.id, None)
             self._group, self.streak = None, self.streak + 1
-            waits = not failure.lost_connection and is_temporary(failure.cause)
             self._set_verdict(event, failure, waits)
         else:
             self.suspect(event.id, failure, now)
@@ -193,9 +196,23 @@ class Blame:
         event.problem = failure.description
         self.verdicts[event.id] = Verdict(failure.description, failure.signature, waits, failure.seconds)
 
+    def _only_waits(self, event: Received, failure: AttemptFailure) -> bool:
+        """Whether a blamed event waits instead of being parked: its failure may pass, or may yet be an outage."""
+        if failure.is_about_data or failure.lost_connection:
+            return False
+        earlier = self._suspects.get(event.id) or self._group
+        is_unproven = bool(failure.sqlstate and earlier and self._database_worked_at < earlier.failed_at)
+        return is_unproven or is_temporary(failure.cause)
+
     def _has_failed_around_a_witness(self, event: Received, failure: AttemptFailure) -> bool:
         if suspect := self._suspects.get(event.id):
-            return suspect.witnessed
+            # A failure of a new kind may be an outage that began after the witness.
+            before = suspect.failure
+            is_same_kind = (before.sqlstate, before.lost_connection) == (
+                failure.sqlstate,
+                failure.lost_connection,
+            )
+            return suspect.witnessed and is_same_kind
         group = self._group
         if not (group and event.id in group.ids and group.signature == failure.signature):
             return False

@@ -13,16 +13,27 @@ ID_COLLISION = (
     "longer id shown here. If it is a repeat, discard it"
 )
 
-_TIME_BITS = 31
-_TIME_MASK = 2**_TIME_BITS - 1
+# A fingerprint is three checksums of this many bits.
+_BITS = 21
+_MASK = (1 << _BITS) - 1
 _SUFFIX = re.compile(r"~[0-9a-f]{16}")
 
 
 def fingerprint(event: Received) -> int:
-    """A checksum of the aggregate, type and value, followed by one of the time, or by 0 if there is none."""
-    content = crc32(event.raw or b"", crc32(f"{event.aggregate_id}\0{event.type}".encode()))
+    """Checksums of the event as the sink reads it, of the record as it was sent, and of its time, or 0 without one.
+
+    A repeat keeps the first if the publisher's format changes, and the second if the sink's settings do.
+    """
+    value = crc32(event.value or b"")
+    payload = value if event.raw is event.value else crc32(event.raw or b"")
+    as_read = crc32(f"{event.aggregate_id}\0{event.type}".encode(), payload)
+    as_sent = crc32(f"\0{event.headers.get('eventType')}".encode(), crc32(event.key or b"", value))
     time = event.headers.get("occurredAt")
-    return content << _TIME_BITS | (crc32(time.encode()) & _TIME_MASK if time else 0)
+    return (
+        (as_read & _MASK) << 2 * _BITS
+        | (as_sent & _MASK) << _BITS
+        | (crc32(time.encode()) & _MASK if time else 0)
+    )
 
 
 def find_collisions(conn: Connection, queries: Queries, events: list[Received]) -> list[Received]:
@@ -41,14 +52,15 @@ def _differs(event: Received, first: int | None, aggregate_id: str | None, event
         pairs = ((aggregate_id, event.aggregate_id), (event_type, event.type))
         return any(old and new and old[:1024] != new[:1024] for old, new in pairs)
     own = fingerprint(event)
+    changed = own ^ first
     # Another publisher, such as Debezium, may have sent the same row without a time.
-    both_timed = own & _TIME_MASK and first & _TIME_MASK
-    return own != first if both_timed else own >> _TIME_BITS != first >> _TIME_BITS
+    other_time = own & _MASK and first & _MASK and changed & _MASK
+    return bool(other_time or (changed >> 2 * _BITS and changed >> _BITS & _MASK))
 
 
 def rename(event: Received) -> None:
-    """Gives a colliding event a new id, made from its content so that a repeat of it gets the same one."""
-    event.id += f"~{fingerprint(event):016x}"
+    """Gives a colliding event a new id, made from its record so that a repeat of it gets the same one."""
+    event.id += f"~{fingerprint(event) % 2 ** (2 * _BITS):016x}"
     event.problem = event.problem or ID_COLLISION
 
 

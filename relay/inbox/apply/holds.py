@@ -89,9 +89,15 @@ class SinkHolds:
             wanted = byteas(sorted(set(map(self._reader.hold_of, events))))
             holds = {hold for (hold,) in conn.run(self._queries["lock_holds"], holds=wanted)}
         if any_hold or len(ids) > few:
-            rows = conn.run(self._queries["already_parked"], ids=texts([event.id for event in events]))
-            ids = [id for (id,) in rows]
+            return self.ids_set_aside(conn, events), holds
         return set(ids), holds
+
+    def ids_set_aside(self, conn: Connection, events: list[Received]) -> set[str]:
+        """Those of the events' ids that are parked, held or discarded."""
+        return {
+            id
+            for (id,) in conn.run(self._queries["already_parked"], ids=texts([event.id for event in events]))
+        }
 
     def set_aside(self, conn: Connection, events: list[Received], open_holds: set[bytes]) -> list[Received]:
         """Stores the events in their holds, and returns those that opened one. No event's content can make it fail."""

@@ -150,8 +150,16 @@ class Transactions:
 
     def _find_witness(self, conn: Connection, suspect: Received, batch: FetchedBatch) -> bool:
         """Whether another aggregate's event succeeds. It is rolled back, since its offset comes after the suspect's."""
-        wanted = self.applier.is_wanted
-        for candidate in self._witnesses.candidates(suspect, batch.events, batch.unfetched, wanted):
+
+        def only_new(events: list[Received]) -> list[Received]:
+            wanted = list(filter(self.applier.is_wanted, events))
+            with conn.atomic(self._begin):
+                done = self.applier.attempts.inbox.seen(conn, wanted) | self._holds.ids_set_aside(
+                    conn, wanted
+                )
+            return [event for event in wanted if event.id not in done]
+
+        for candidate in self._witnesses.candidates(suspect, batch.events, batch.unfetched, only_new):
             if isinstance(self._handler, PythonHandler):
                 self._journal.keep_watching()
             self._journal.begin(conn, [candidate])

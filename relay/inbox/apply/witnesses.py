@@ -13,6 +13,9 @@ from relay.kafka.scanner import scan
 
 _SCAN_TIME = 1.0
 _MOST_REMEMBERED = 200_000
+_MOST_SCANNED = 20_000
+
+Filter = Callable[[list[Received]], list[Received]]
 
 
 class Witnesses:
@@ -25,25 +28,22 @@ class Witnesses:
         self._scanned_holds: set[int] = set()
 
     def candidates(
-        self,
-        suspect: Received,
-        batch: list[Received],
-        unfetched: Mapping[Partition, int],
-        is_wanted: Callable[[Received], bool],
+        self, suspect: Received, batch: list[Received], unfetched: Mapping[Partition, int], only_new: Filter
     ) -> Iterator[Received]:
-        """Yields a few events to try, different ones each time. With `unfetched` offsets, it also looks past the
-        batch.
+        """Yields a few events to try, others each time. With `unfetched` offsets, it also looks past the batch.
+
+        `only_new` leaves out repeats and unwanted events, which the handler would never get.
         """
         if proven := self.proven:
             self.proven = None
             yield proven
         heads: dict[bytes, Received] = {}
-        for event in filter(is_wanted, batch):
+        for event in only_new(batch):
             heads.setdefault(self._reader.hold_of(event), event)
         # At random, because bad events come in runs.
         eligible = [event for event in heads.values() if self._is_eligible(event, suspect)]
         yield from random.sample(eligible, min(len(eligible), 2))
-        if unfetched and (found := self._scan_past_batch(suspect, heads, unfetched, is_wanted)):
+        if unfetched and (found := self._scan_past_batch(suspect, heads, unfetched, only_new)):
             yield found
 
     def _is_eligible(self, event: Received, suspect: Received) -> bool:
@@ -55,25 +55,30 @@ class Witnesses:
         suspect: Received,
         heads: Mapping[bytes, Received],
         unfetched: Mapping[Partition, int],
-        is_wanted: Callable[[Received], bool],
+        only_new: Filter,
     ) -> Received | None:
         """Reads on past the batch for a moment, from where it last stopped, and returns the farthest candidate."""
         starts = {p: max(offset, self._scanned_to.get(p, 0)) for p, offset in unfetched.items()}
         stretches = {p: range(starts[p], end) for p, end in self._cluster.end_offsets(starts).items()}
-        found, deadline = None, None
+        scanned, deadline, reached_end = [], None, True
         with closing(scan(self._settings, stretches)) as records:
             for r in records:
                 event = self._reader.read(*r)
                 self._scanned_to[r.topic, r.partition] = r.offset + 1
                 hold = self._reader.hold_of(event)
-                if is_wanted(event) and hold not in heads and hash(hold) not in self._scanned_holds:
-                    self._scanned_holds.add(hash(hold))
-                    found = event if self._is_eligible(event, suspect) else found
+                if hold not in heads and hash(hold) not in self._scanned_holds:
+                    scanned.append(event)
                 deadline = deadline or time.monotonic() + _SCAN_TIME
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or len(scanned) == _MOST_SCANNED:
+                    reached_end = False
                     break
-            else:
-                self._scanned_to, self._scanned_holds = {}, set()
+        found = None
+        for event in only_new(scanned):
+            if hash(hold := self._reader.hold_of(event)) not in self._scanned_holds:
+                self._scanned_holds.add(hash(hold))
+                found = event if self._is_eligible(event, suspect) else found
+        if reached_end:
+            self._scanned_to, self._scanned_holds = {}, set()
         if len(self._scanned_holds) > _MOST_REMEMBERED:
             self._scanned_holds.clear()
         return found

@@ -131,7 +131,7 @@ class Offsets:
             for partition in sorted(partitions):
                 topic_id, old = topics[partition[0]].id, stored.get(partition)
                 if old is None or old.topic_id != topic_id:
-                    # Without a seed, it is a partition added later, or of a topic created again.
+                    # Without an initial offset, it is a partition added later, or of a topic created again.
                     old = SinkPosition(topic_id, initial.get(partition, 0))
                     self.store(conn, partition, topic_id, old.offset)
                     self.jumps.forget(conn, partition)

@@ -99,7 +99,7 @@ class RoundProducer:
             self.close()
         verdicts = {p: _verdict(reports[p], len(batches[p]), failure or UNCONFIRMED) for p in batches}
         if failure and all(verdict is not failure for verdict in verdicts.values()):
-            return dict.fromkeys(batches, failure)  # or the next round would go to a client that is not warm
+            return dict.fromkeys(batches, failure)  # or the next round would go to a client without metadata
         return {partition: error for partition, error in verdicts.items() if error is not None}
 
     def _enqueue(self, partition: Partition, records: list[Record], report: Any) -> None:

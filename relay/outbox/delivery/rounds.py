@@ -70,7 +70,7 @@ def send_in_rounds(
             else:
                 windows[partition] = len(sent) // 2
         if any(error.code() not in _BAD_RECORD for error in errors.values()):
-            return  # the producer may be a new one, which is not warm
+            return  # the producer may have been replaced, and would have no metadata yet
         queues = {partition: queue for partition, queue in queues.items() if queue}
     batch.out_of_time = bool(queues)
 

@@ -128,7 +128,7 @@ class Delivery:
         self._producer.close()
 
     def _pins(self, conn: Connection, batch: Batch, needed: set[str]) -> dict[str, Pin]:
-        """Read under the lanes' locks: a repartition passes through those after it commits its pause."""
+        """Read under the batch's lock. A repartition takes each lane's lock after its pause, so no batch misses it."""
         pins = self._routes.read_pins(batch.pins)
         if self._routes.pinned and not pins.keys() >= needed:
             pins = self._routes.pins(conn, needed)

@@ -135,11 +135,11 @@ class Store(ABC):
 
     @abstractmethod
     def committed(self, batch: Batch) -> None:
-        """Follows the batch's commit."""
+        """Updates the store's own state after the batch's commit, such as its floors."""
 
     @abstractmethod
     def tidy(self) -> bool:
-        """Does what keeps polls cheap, away from the workers. Returns whether there was anything to do."""
+        """Background upkeep that keeps polls cheap, such as raising floors. Returns whether there was any."""
 
     def lock_lane(self, lane: int) -> None:
         """Waits until no publisher is sending this lane's rows, and keeps them out until the commit."""

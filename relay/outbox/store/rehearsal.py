@@ -67,7 +67,7 @@ class Rehearsal:
         Without a control it is an outage, and the batch's error is raised. A row that is parked already needs
         none, unless other rows wait, or the table fails the same way without it.
         """
-        error = self._failure(rows, self._health.patience)
+        error = self._failure(rows, self._health.row_timeout)
         if error is None:
             return rows, []
         self._losses.by_row.clear()  # the connection has survived these rows
@@ -77,22 +77,22 @@ class Rehearsal:
         if needs_control and not self._has_control([*candidates, *(row.address for row in rows[:0:-1][:8])]):
             self._health.failed()
             if isinstance(error, QueryCanceled):
-                self._health.wait_for_rows(2 * self._health.patience)  # every row may be this slow
+                self._health.wait_for_rows(2 * self._health.row_timeout)  # every row may be this slow
             raise error
         passed, stops = self._search(rows)
         again = chain([row.address for row in passed[-1:]], self._others(rows[0]))
         if needs_control and stops and not self._has_control(again):
             raise error
         # Parts that pass one by one may still fail together.
-        while passed and self._failure(passed, self._health.patience):
+        while passed and self._failure(passed, self._health.row_timeout):
             passed = passed[: len(passed) // 2]
         if not any(self._attempts.values()):  # a parked row's retry says nothing new about the table
             self._health.failed()
         return passed, stops
 
     def _table_fails_with(self, error: Exception) -> bool:
-        """Another error proves nothing: a trigger may only forbid making a published row pending."""
-        other = self._rehearse(None, self._health.patience)
+        """Whether a published row fails with the same error. With another, a trigger may just forbid unmarking."""
+        other = self._rehearse(None, self._health.row_timeout)
         return isinstance(other, Exception) and _headline(other) == _headline(error)
 
     def _others(self, row: Row) -> Iterable[Address]:
@@ -100,10 +100,10 @@ class Rehearsal:
 
     def _has_control(self, candidates: Iterable[Address]) -> bool:
         """Tries the last control, then the candidates, then a published row, in case only bad rows are left."""
-        patience = self._health.patience
-        found = find_control(chain(self._control, candidates), self._settles, 2 * patience)
+        row_timeout = self._health.row_timeout
+        found = find_control(chain(self._control, candidates), self._settles, 2 * row_timeout)
         self._control = [found] if found else []
-        if found or self._rehearse(None, patience) is True:
+        if found or self._rehearse(None, row_timeout) is True:
             self._health.wait_for_rows(4 * self._seconds_per_row)
             return True
         return False
@@ -112,11 +112,11 @@ class Rehearsal:
         """Goes through the rows in order, for a bounded time, in parts that double until one fails."""
         passed: list[Row] = []
         stops: dict[object, tuple[Row, Stop]] = {}
-        deadline = time.monotonic() + self._health.longest_patience / 2
+        deadline = time.monotonic() + self._health.longest_row_timeout / 2
         start, size, hung = 0, 1, False
         while start < len(rows) and (not start or time.monotonic() < deadline):
             part = [row for row in rows[start : start + size] if row.aggregate not in stops]
-            error = self._failure(part, self._patience_for(part, hung)) if part else None
+            error = self._failure(part, self._timeout_for(part, hung)) if part else None
             if error is None:
                 passed += part
                 start, size = start + size, size * 2
@@ -132,7 +132,7 @@ class Rehearsal:
                 start, size = start + size, 1
         return passed, list(stops.values())
 
-    def _patience_for(self, part: list[Row], hung: bool) -> float:
+    def _timeout_for(self, part: list[Row], hung: bool) -> float:
         """Once a row has `hung`, new rows get little time, or thousands like it would stall their lanes.
 
         A parked row gets longer with each retry, in case it is only slow. Its lane waits meanwhile.
@@ -140,12 +140,12 @@ class Rehearsal:
         attempts = self._attempts.get(part[0].order, 0)
         if len(part) > 1 or (hung and not attempts):
             return _PART_SLACK
-        longer = self._health.shortest_patience * (1 + attempts)
-        return max(self._health.patience, min(longer, self._health.longest_patience / 2))
+        longer = self._health.shortest_row_timeout * (1 + attempts)
+        return max(self._health.row_timeout, min(longer, self._health.longest_row_timeout / 2))
 
     def _settles(self, row: Address, slack: float = 0) -> bool:
         """A row that has left since it was found proves nothing."""
-        return self._rehearse([row], slack or self._health.patience) is True
+        return self._rehearse([row], slack or self._health.row_timeout) is True
 
     def _failure(self, rows: list[Row], slack: float) -> Exception | None:
         outcome = self._rehearse(rows, slack)
@@ -158,7 +158,7 @@ class Rehearsal:
         """
         conn = self._reader.conn
         expected = self._seconds_per_row * (len(rows) if rows else 1)
-        seconds = min(slack + 2 * expected, self._health.longest_patience)
+        seconds = min(slack + 2 * expected, self._health.longest_row_timeout)
         try:
             with conn.transaction(force_rollback=True):
                 self._settlement.limit_time(seconds)

@@ -61,8 +61,8 @@ class SettlementHealth:
         self.in_doubt = False  # batches are rehearsed before they are sent
         self.most_rows = self._batch_size
         self.seconds_per_row = 0.0
-        self.shortest_patience, self.longest_patience = min(1.0, self._timeout / 4), self._timeout / 2
-        self.patience = self.shortest_patience  # how long the rehearsal of one row may take
+        self.shortest_row_timeout, self.longest_row_timeout = min(1.0, self._timeout / 4), self._timeout / 2
+        self.row_timeout = self.shortest_row_timeout  # how long the rehearsal of one row may take
 
     def failed(self) -> None:
         self._failed_at, self.in_doubt = time.monotonic(), True
@@ -78,4 +78,4 @@ class SettlementHealth:
 
     def wait_for_rows(self, seconds: float) -> None:
         """Sets how long the rehearsal of one row may take, within its bounds."""
-        self.patience = min(max(seconds, self.shortest_patience), self.longest_patience)
+        self.row_timeout = min(max(seconds, self.shortest_row_timeout), self.longest_row_timeout)

@@ -156,6 +156,18 @@ def test_a_witness_is_found_beyond_a_batch_that_one_aggregate_fills(scene):
     assert (scene.count(), len(holds(scene))) == (10, 1)
 
 
+@pytest.mark.parametrize("batch_size", [1000, 10])
+def test_a_witness_is_found_behind_the_repeats_of_every_aggregate(scene, batch_size):
+    applied = scene.send(20)
+    scene.drain()
+    fail(scene, "bad0", "internal")
+    scene.send(1, prefix="bad")
+    scene.topics.produce(scene.topic, applied)
+    scene.send(40)
+    scene.drain(expect=3, batch_size=batch_size)
+    assert (scene.count(), len(holds(scene))) == (60, 1)
+
+
 def test_a_refused_row_is_kept_with_its_hold_and_stays_out_of_the_log(scene):
     fail(scene, "A0", "check")
     scene.send(2)

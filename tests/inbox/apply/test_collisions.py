@@ -1,5 +1,7 @@
 """A known id with other content, as after the restore of a source that counts its event ids."""
 
+import json
+
 import pytest
 from structlog.testing import capture_logs
 
@@ -49,3 +51,14 @@ def test_a_parked_collision_holds_its_aggregate_and_is_applied_once_on_a_retry(n
     sink.retry_all()
     sink.take(OTHERS["payload"], FIRST)
     assert (sink.taken(), sink.aside()) == (["1", "3", renamed, "2"], {})
+
+
+def test_a_repeat_is_no_collision_after_the_sinks_settings_or_the_publishers_format_changed(new_sink):
+    payload = {"customer": "C"}
+    sink = new_sink()
+    sink.take(record("1", "A", payload), record("2", "A", payload))
+    regrouped = new_sink(name=sink.name, aggregate_id="payload.customer", on_id_collision="park")
+    regrouped.take(record("1", "A", payload))
+    unwrapping = new_sink(name=sink.name, format="connect", on_id_collision="park")
+    unwrapping.take(record("2", '"A"', json.dumps(payload)))
+    assert (sink.taken(), sink.aside(), counted(sink)) == (["1", "2"], {}, 0)
