@@ -1,9 +1,9 @@
-"""The sink against the database doing the same writes with nobody to feed it."""
+"""The sink against the database doing the same writes with nobody to feed it, and against a peer."""
 
 import statistics
 import time
 
-from bench import contenders
+from bench import contenders, jdbc_sink
 from bench.lab import load, peak_megabytes, second_half
 from bench.report import medians
 from tests.support.topics import unique_name
@@ -53,6 +53,8 @@ COPIES = {
             WHERE excluded.event_time > o.event_time""",
     ],
 }
+SHARE_OF_DATABASE_ALONE = {"storing": 0.65, "upsert": 0.5}
+JDBC = "JDBC connector"
 
 
 def _publish(lab, topic, events, **shape):
@@ -95,35 +97,36 @@ def _copy(lab, database, statements, events):
 
 
 def throughput(lab, report):
-    events, runs = lab.events // 2, {kind: [] for kind in COPIES}
+    events, runs = lab.events // 2, {kind: [] for kind in [*COPIES, JDBC]}
     with lab.topic() as topic, lab.database() as alone:
         _publish(lab, topic, events)
         _sink(lab, alone, topic, events)
         alone.execute(f"{READ_MODEL}; {STAGE}")
         lab.settle(alone)
-        for kind in [*COPIES] * lab.runs:
+        for kind in contenders.in_turns(list(runs), lab.runs):
             with lab.database() as target:
                 target.execute(READ_MODEL)
-                figures = _sink(
-                    lab, target, topic, events, **({"upsert": UPSERT} if kind == "upsert" else {})
-                )
+                if kind == JDBC:
+                    figures = jdbc_sink.upsert(lab, target, topic, events)
+                else:
+                    handler = {"upsert": UPSERT} if kind == "upsert" else {}
+                    figures = _sink(lab, target, topic, events, **handler)
                 orders = target.execute("SELECT * FROM orders ORDER BY 1")
-            figures["alone"] = _copy(lab, alone, COPIES[kind], events)
+            copy_rate = _copy(lab, alone, COPIES["upsert" if kind == JDBC else kind], events)
             assert orders == alone.execute("SELECT * FROM orders ORDER BY 1")
+            if kind in COPIES:
+                figures["alone"] = copy_rate
             lab.say(
                 f"sink, {kind}: " + ", ".join(f"{name} {figure:,.0f}" for name, figure in figures.items())
             )
             runs[kind].append(figures)
     found = {kind: medians(runs[kind]) for kind in runs}
-    for kind, figures in found.items():
-        report.ratio(
-            f"Sink ({kind}) against the database alone",
-            figures["rate"],
-            figures["alone"],
-            "events/s",
-            at_least=0.5,
-        )
-    report.limit("Sink's memory", max(figures["memory"] for figures in found.values()), 200, "MB")
+    for kind, share in SHARE_OF_DATABASE_ALONE.items():
+        what = f"Sink ({kind}) against the database alone"
+        report.ratio(what, found[kind]["rate"], found[kind]["alone"], "events/s", at_least=share)
+    what = "Sink (upsert) against Debezium's tuned JDBC sink"
+    report.ratio(what, found["upsert"]["rate"], found[JDBC]["rate"], "events/s", at_least=1.5)
+    report.limit("Sink's memory", max(found[kind]["memory"] for kind in COPIES), 200, "MB")
 
 
 def parking(lab, report):

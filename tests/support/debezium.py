@@ -1,6 +1,7 @@
-"""The real Debezium outbox router, in a standalone Kafka Connect worker on loopback."""
+"""A standalone Kafka Connect worker on loopback, and the real Debezium outbox router in one."""
 
 import json
+import os
 import urllib.error
 import urllib.request
 
@@ -13,11 +14,8 @@ from relay.sandbox.kafka import QUICK_START_JVM, VERSION
 from relay.sandbox.process import LOOPBACK
 from tests.support.topics import unique_name
 
-ARTIFACTS = (
-    "io.debezium:debezium-connector-postgres:3.7.1.Final",
-    f"org.apache.kafka:connect-runtime:{VERSION}",
-    "org.slf4j:slf4j-simple:1.7.36",
-)
+WORKER_ARTIFACTS = (f"org.apache.kafka:connect-runtime:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
+ARTIFACTS = ("io.debezium:debezium-connector-postgres:3.7.1.Final", *WORKER_ARTIFACTS)
 STRING_CONVERTER = "org.apache.kafka.connect.storage.StringConverter"
 JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"
 
@@ -46,18 +44,12 @@ def routed_to(topic):
     return {"transforms.outbox.route.topic.replacement": topic}
 
 
-class Debezium:
-    """Entered once every connector streams. It sends no row that was there before.
+class Connect:
+    """Entered once the worker answers. `folders` hold its jars and its connectors'."""
 
-    `url` is a superuser's, on a server with wal_level = logical. Each of `connectors` is one connector's
-    properties, over those for public.outbox in the shape of DEBEZIUM_TABLE under string converters.
-    With none given there is one. `names` lists them. Their topics must exist unless the broker creates them.
-    """
-
-    def __init__(self, url, brokers, *connectors, worker=None, jvm_options=QUICK_START_JVM):
-        self.url, self.names, self.port = url, [], free_port()
-        self._connectors, self._jvm_options = connectors or [{}], jvm_options
-        self._jars = maven_artifacts(*ARTIFACTS)
+    def __init__(self, brokers, folders, *, worker=None, jvm_options=QUICK_START_JVM):
+        self.port, self._jvm_options = free_port(), jvm_options
+        self._class_path = os.pathsep.join(str(folder / "*") for folder in folders)
         self.workspace = Workspace()
         self._worker = {
             "bootstrap.servers": brokers,
@@ -90,6 +82,66 @@ class Debezium:
             error.add_note(error.read().decode())
             raise
 
+    def configure(self, name, properties):
+        self.request("PUT", f"/connectors/{name}/config", {k: _text(v) for k, v in properties.items()})
+
+    def running_tasks(self, name):
+        """How many of a connector's tasks run. Fails with the trace of one that has failed."""
+        tasks = self.request("GET", f"/connectors/{name}/status")["tasks"]
+        for task in tasks:
+            assert task["state"] != "FAILED", task["trace"]
+        return sum(task["state"] == "RUNNING" for task in tasks)
+
+    def _answers(self):
+        try:
+            return self.request("GET", "/health")["status"] == "healthy"
+        except OSError:
+            return False
+
+    def _start_connectors(self):
+        """For a subclass that is entered with connectors of its own."""
+
+    def __enter__(self):
+        properties = "".join(f"{key}={_text(value)}\n" for key, value in self._worker.items())
+        command = [
+            java_home() / "bin" / "java",
+            *self._jvm_options,
+            "-XX:-UsePerfData",
+            f"-Djava.io.tmpdir={self.workspace.path}",
+            "-Djava.net.preferIPv4Stack=true",
+            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+            *("-cp", self._class_path, "org.apache.kafka.connect.cli.ConnectStandalone"),
+            self.workspace.write("worker.properties", properties),
+        ]
+        try:
+            self.process = self.workspace.start("connect", command)
+            self.process.wait_ready(self._answers)
+            self._start_connectors()
+        except BaseException:
+            self.workspace.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.workspace.close()
+
+
+class Debezium(Connect):
+    """Entered once every connector streams. It sends no row that was there before.
+
+    `url` is a superuser's, on a server with wal_level = logical. Each of `connectors` is one connector's
+    properties, over those for public.outbox in the shape of DEBEZIUM_TABLE under string converters.
+    With none given there is one. `names` lists them. Their topics must exist unless the broker creates them.
+    The slots outlive the worker, and hold back the server's WAL until their database is dropped.
+    """
+
+    def __init__(self, url, brokers, *connectors, worker=None, jvm_options=QUICK_START_JVM):
+        super().__init__(brokers, [maven_artifacts(*ARTIFACTS)], worker=worker, jvm_options=jvm_options)
+        self.url, self.names, self._connectors = url, [], connectors or [{}]
+
+    def _start_connectors(self):
+        self.add(*self._connectors)
+
     def add(self, *connectors):
         """Returns their names once they stream. A connector's slot and publication have its name."""
         server, names = conninfo_to_dict(self.url), []
@@ -108,7 +160,7 @@ class Debezium:
                 "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
                 **extra,
             }
-            self.request("PUT", f"/connectors/{name}/config", {k: _text(v) for k, v in properties.items()})
+            self.configure(name, properties)
             names.append(name)
         for name in names:
             self.wait_streaming(name)
@@ -119,43 +171,11 @@ class Debezium:
         def streams():
             if conn.execute(_STREAMS, [name]).rowcount:
                 return True
-            for task in self.request("GET", f"/connectors/{name}/status")["tasks"]:
-                assert task["state"] != "FAILED", task["trace"]
+            self.running_tasks(name)
             return False
 
         with psycopg.connect(self.url, autocommit=True) as conn:
             self.process.wait_ready(streams)
-
-    def _answers(self):
-        try:
-            return self.request("GET", "/health")["status"] == "healthy"
-        except OSError:
-            return False
-
-    def __enter__(self):
-        properties = "".join(f"{key}={_text(value)}\n" for key, value in self._worker.items())
-        command = [
-            java_home() / "bin" / "java",
-            *self._jvm_options,
-            "-XX:-UsePerfData",
-            f"-Djava.io.tmpdir={self.workspace.path}",
-            "-Djava.net.preferIPv4Stack=true",
-            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
-            *("-cp", self._jars / "*", "org.apache.kafka.connect.cli.ConnectStandalone"),
-            self.workspace.write("worker.properties", properties),
-        ]
-        try:
-            self.process = self.workspace.start("connect", command)
-            self.process.wait_ready(self._answers)
-            self.add(*self._connectors)
-        except BaseException:
-            self.workspace.close()
-            raise
-        return self
-
-    def __exit__(self, *_):
-        """The slots stay, and hold back the server's WAL until their database is dropped."""
-        self.workspace.close()
 
 
 def _text(value):
