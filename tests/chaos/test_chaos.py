@@ -53,6 +53,7 @@ def sit_through_an_outage(scene, database):
         scene.wait_for(lambda: database.value(failures) >= 40, "failures in the outage", PATIENCE)
 
 
+@pytest.mark.long
 def test_each_bad_event_stops_only_its_own_aggregate(rig):
     """All at once, since one after another they would take minutes. The writers go on meanwhile."""
     spare = itertools.count(orders.AGGREGATES)  # aggregates that no writer uses

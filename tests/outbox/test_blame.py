@@ -86,7 +86,11 @@ def broken(new_rig, database, topic, fault, bad, good, **outbox):
 
 
 @pytest.mark.parametrize(
-    ("fault", "bad"), [*((name, 5 if name in SLOW_FAULTS else 25) for name in FAULTS), ("check", 2500)]
+    ("fault", "bad"),
+    [
+        *((name, 5 if name in SLOW_FAULTS else 25) for name in FAULTS),
+        pytest.param("check", 2500, marks=pytest.mark.long),
+    ],
 )
 def test_the_oldest_rows_cannot_be_settled_and_are_parked(new_rig, database, topics, topic, fault, bad):
     rig = broken(new_rig, database, topic, fault, bad, 200, batch_size=1000)

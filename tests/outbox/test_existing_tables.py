@@ -40,7 +40,11 @@ def test_doctors_proposal_pasted_publishes_the_table_in_order(relay, empty_datab
         """SELECT relay.emit(%s, 'k0', 'Changed', '{"n": 100}', topic => %s)""",
         [name, topic if "topic text" in shape.create else None],
     )
-    assert findings(database, brokers, toml) == []
+    # Two shapes have no other event id than their serial, which doctor warns of.
+    left = [finding.problem.partition(".")[0] for finding in findings(database, brokers, toml)]
+    assert left == ["The event ids in 'id' come from a sequence"] * (
+        'event_id = "id"' in toml and "serial" in shape.create
+    )
     publish(relay, database, f"{toml}\n[retry]\nattempts = 1".replace("[outbox]", "[outbox]\nbatch_size = 7"))
 
     records = topics.read(topic)

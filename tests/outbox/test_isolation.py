@@ -93,6 +93,7 @@ def test_a_row_that_cannot_be_read_stays_out_of_logs(relay, database, topic):
     assert SECRET in database.value("SELECT error FROM relay.outbox_holds")
 
 
+@pytest.mark.long
 def test_50000_parked_aggregates_can_be_listed_beside_a_daemon_and_a_drain_ends(
     relay, database, topics, topic
 ):
@@ -113,6 +114,7 @@ def test_50000_parked_aggregates_can_be_listed_beside_a_daemon_and_a_drain_ends(
     assert topics.count(topic) == 2000
 
 
+@pytest.mark.long
 def test_50000_aggregates_that_an_outage_stops_are_not_parked_and_a_drain_waits(
     relay, database, topics, topic
 ):
