@@ -1,7 +1,8 @@
 """What passes between the store and the delivery: a batch of rows, and what became of each."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from relay.kafka.cluster import Partition
@@ -88,6 +89,10 @@ class Batch:
 
     def __post_init__(self) -> None:
         self.sendable = self.rows
+
+    @cached_property
+    def topics(self) -> set[bytes]:
+        return set(map(attrgetter("topic"), self.rows))
 
     @property
     def all_acknowledged(self) -> bool:

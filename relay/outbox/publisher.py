@@ -34,8 +34,8 @@ def publish_batch(
             return None
         delivery.route(store.conn, batch, is_probe=bool(probe_timeout), leave_unknown=leave_unknown_topics)
         store.screen(batch)
-        with store.reading_ahead(batch, delivery.encode_ahead):
-            delivery.send(batch, probe_timeout)
+        with store.reading_ahead(batch, delivery.encode_ahead) as meanwhile:
+            delivery.send(batch, probe_timeout, meanwhile)
         store.settle(batch)
     report(store, batch)
     delivery.committed(batch)

@@ -45,15 +45,25 @@ class Pipeline:
 
     def run(self, *statements: Statement) -> list[list[Any]]:
         """Each statement's rows. Raises the first error, after which the server has run no other statement."""
-        rows, transformer = [], Transformer(self._adapters)
-        for statement, result in zip(statements, self._conn.wait(self._exchange(statements)), strict=True):
-            transformer.set_pgresult(result)
-            rows.append(transformer.load_rows(0, result.ntuples, statement.make_row))
+        return self.start(*statements)()
+
+    def start(self, *statements: Statement) -> Callable[[], list[list[Any]]]:
+        """Sends the statements, and returns the function that waits for their rows. Nothing else may run until then."""
+        preparing = self._send(statements)
+
+        def rows() -> list[list[Any]]:
+            answers, transformer = [], Transformer(self._adapters)
+            for statement, result in zip(statements, self._conn.wait(self._receive(preparing)), strict=True):
+                transformer.set_pgresult(result)
+                answers.append(transformer.load_rows(0, result.ntuples, statement.make_row))
+            return answers
+
         return rows
 
-    def _exchange(self, statements: tuple[Statement, ...]) -> PQGen[list[PGresult]]:
+    def _send(self, statements: tuple[Statement, ...]) -> list[tuple[bytes, bytes] | None]:
+        """Returns an entry for each result to come: the query and name of a statement being prepared, or None."""
         pgconn, prepared = self._conn.pgconn, self._prepared
-        preparing: list[tuple[bytes, bytes] | None] = []  # one for each result to come
+        preparing: list[tuple[bytes, bytes] | None] = []
         pgconn.enter_pipeline_mode()
         for query, parameters, _ in statements:
             numbered, names = _numbered(query)
@@ -68,6 +78,10 @@ class Pipeline:
                 pgconn.send_query_prepared(name, values, result_format=Format.BINARY)
             preparing.append(None)
         pgconn.pipeline_sync()
+        return preparing
+
+    def _receive(self, preparing: list[tuple[bytes, bytes] | None]) -> PQGen[list[PGresult]]:
+        pgconn, prepared = self._conn.pgconn, self._prepared
         results = yield from _results(pgconn)
         answers = []
         for result, new in zip(results, preparing, strict=False):

@@ -57,7 +57,8 @@ now() AT TIME ZONE {zone};
 (date_part('epoch', now()) * 1000)::bigint;
 
 -- name: rfc3339
-to_char(({value}) AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
+-- An offset, since a zone's name would be looked up for every row.
+to_char(({value}) AT TIME ZONE interval '0', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 
 -- name: text_weight
 coalesce(octet_length({value}), 0)::bigint;

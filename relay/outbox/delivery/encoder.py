@@ -1,6 +1,6 @@
 """Turns outbox rows into Kafka records. Nothing here does I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from operator import add, attrgetter, length_hint
@@ -17,6 +17,8 @@ from relay.postgres.catalog import Column
 # Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
 _RECORD_OVERHEAD = 160
 _HEADER_OVERHEAD = 10
+# Each row is visited several times, so rows are encoded in parts that stay in the processor's cache.
+_ROWS_AT_ONCE = 256
 
 
 class Record(NamedTuple):
@@ -24,13 +26,28 @@ class Record(NamedTuple):
 
     value: bytes | None
     key: bytes | None
-    headers: RecordHeaders
+    headers: (
+        RecordHeaders | None
+    )  # None for just the standard ones, which `headers_of` makes when they are sent
     size: int  # at least what it takes in a record batch
     row: Row
 
 
 # Makes a Record without a Python call, which a backlog would make for every event.
 _make_record = partial(tuple.__new__, Record)
+
+
+def headers_of(records: Iterable[Record]) -> Iterator[RecordHeaders]:
+    """Each record's headers. Making the standard ones one at a time lets them reuse the same memory."""
+    for record in records:
+        row = record.row
+        yield record.headers or {
+            "id": row.event_id,
+            "eventType": row.event_type,
+            "aggregateType": row.aggregate_type,
+            "sequence": b"%d" % row.order,
+            "occurredAt": row.occurred_at,
+        }
 
 
 def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Converter | None:
@@ -59,15 +76,18 @@ class Encoder:
 
         A row that follows one of the latter in its aggregate is in neither.
         """
-        usual = _usual_records(rows) if self._plain and rows else [None] * len(rows)
-        refused: dict[object, tuple[Row, Stop]] = {}
-        records = cast("list[Record]", usual) if all(usual) else self._fill_in(rows, usual, refused)
         queues: dict[bytes, list[list[Record]]] = {
             topic: [[] for _ in range(count)] for topic, count in partition_counts.items()
         }
-        for record, number in zip(records, _placement_numbers(records), strict=True):
-            partitions = queues[record.row.topic]
-            partitions[number % len(partitions)].append(record)
+        refused: dict[object, tuple[Row, Stop]] = {}
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[start : start + _ROWS_AT_ONCE]
+            usual = _usual_records(part) if self._plain else [None] * len(part)
+            is_complete = all(usual) and not refused
+            records = cast("list[Record]", usual) if is_complete else self._fill_in(part, usual, refused)
+            for record, number in zip(records, _placement_numbers(records), strict=True):
+                partitions = queues[record.row.topic]
+                partitions[number % len(partitions)].append(record)
         filled = {
             (topic.decode(), number): queue
             for topic, partitions in queues.items()
@@ -101,13 +121,7 @@ class Encoder:
         _within("headers column", len(own or b""), 6 * limits.HEADER_BYTES)
         theirs = _parse_headers(own) if own else {}
         theirs |= {name: v for name, v in zip(self._header_names, cells or (), strict=False) if v is not None}
-        ours = {
-            "id": event_id,
-            "eventType": row.event_type,
-            "aggregateType": row.aggregate_type,
-            "sequence": b"%d" % row.order,
-            "occurredAt": row.occurred_at,
-        }
+        [ours] = headers_of([Record(value, key, None, 0, row)])
         theirs = self._format.encode_headers(theirs, ours, key)
         headers: RecordHeaders = {name: v for name, v in ours.items() if v is not None}
         headers |= {name: v for name, v in theirs.items() if name not in ours}
@@ -136,12 +150,10 @@ def _usual_records(rows: list[Row]) -> Sequence[Record | None]:
         max(map(length_hint, values)) for values in names
     )  # of the longest; a None has no length
     payload_bytes = list(map(length_hint, column.payload))
-    headers = [
-        {"id": id, "eventType": kind, "aggregateType": of, "sequence": b"%d" % order, "occurredAt": time}
-        for id, kind, of, order, time in zip(*names[1:], column.order, column.occurred_at, strict=True)
-    ]
     sizes = map(add, payload_bytes, repeat(name_bytes + _RECORD_OVERHEAD))
-    records = list(map(_make_record, zip(column.payload, column.key, headers, sizes, rows, strict=False)))
+    records = list(
+        map(_make_record, zip(column.payload, column.key, repeat(None), sizes, rows, strict=False))
+    )
     if (
         all(map(all, (*names, column.payload, column.occurred_at)))
         and not (any(column.headers) or any(column.header_values) or column.order[-1] == NO_ORDER)

@@ -1,9 +1,13 @@
 """One round: a single Kafka record batch for each partition, and its answer."""
 
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter
 from threading import Event
 from typing import Any
 
@@ -13,7 +17,7 @@ from relay.config import Settings, limits
 from relay.errors import KafkaUnavailable
 from relay.kafka.clients import REQUEST_TIMEOUT, build_client, explain
 from relay.kafka.cluster import Partition, TopicInfo
-from relay.outbox.delivery.encoder import Record
+from relay.outbox.delivery.encoder import Record, headers_of
 
 # Just under the brokers' default max.message.bytes.
 ROUND_BYTES = 1_000_000
@@ -44,6 +48,7 @@ class RoundProducer:
     def __init__(self, settings: Settings, stopping: Event) -> None:
         self._settings, self._stopping = settings, stopping
         self._client: Producer | None = None
+        self._waiter = ThreadPoolExecutor(1, thread_name_prefix="flush")
         self._warm: dict[str, tuple[str, int]] = {}
 
     @property
@@ -84,7 +89,12 @@ class RoundProducer:
             self._warm[topic] = info.id, info.partitions
         return self.is_warm(topic, info)
 
-    def send(self, batches: Mapping[Partition, list[Record]], timeout: float) -> dict[Partition, KafkaError]:
+    def send(
+        self,
+        batches: Mapping[Partition, list[Record]],
+        timeout: float,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> dict[Partition, KafkaError]:
         """Blocks for up to `timeout`. A partition that is not in the result has stored its whole batch."""
         reports: dict[Partition, list[KafkaError | int | None]] = {partition: [] for partition in batches}
         try:
@@ -95,7 +105,7 @@ class RoundProducer:
             refusal = self._fatal_error() or _cause(error)
             self.close()
             return dict.fromkeys(batches, UNSENT) | {partition: refusal}
-        if failure := self._flush(timeout):
+        if failure := self._flush_during(meanwhile, timeout) if meanwhile else self._flush(timeout):
             self.close()
         verdicts = {p: _verdict(reports[p], len(batches[p]), failure or UNCONFIRMED) for p in batches}
         if failure and all(verdict is not failure for verdict in verdicts.values()):
@@ -106,12 +116,22 @@ class RoundProducer:
         produce, (topic, number) = self.client.produce, partition
         # A record batch is stored whole, so the offsets of its two ends count every record between them.
         # That spares a Python call, and a handover of the interpreter lock, for each record.
-        for value, key, headers, _, _ in records[:1]:
-            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
-        for value, key, headers, _, _ in records[1:-1]:
-            produce(topic, value, key, number, None, None, 0, headers)  # type: ignore[arg-type]
-        for value, key, headers, _, _ in records[1:][-1:]:
-            produce(topic, value, key, number, report, None, 0, headers)  # type: ignore[arg-type]
+        reports = chain([report], repeat(None, len(records) - 2), [report])
+        values, keys = map(attrgetter("value"), records), map(attrgetter("key"), records)
+        headers = headers_of(records)
+        calls = map(
+            produce, repeat(topic), values, keys, repeat(number), reports, repeat(None), repeat(0), headers
+        )
+        deque(calls, maxlen=0)  # runs them without a loop in Python
+
+    def _flush_during(self, work: Callable[[], None], timeout: float) -> KafkaError | None:
+        """The wait goes to another thread, and not the work: rows that one core made are slow to use on another."""
+        flushed = self._waiter.submit(self._flush, timeout)
+        try:
+            work()
+        finally:
+            failure = flushed.result()
+        return failure
 
     def _flush(self, timeout: float) -> KafkaError | None:
         """Returns why some reports may be missing."""

@@ -50,6 +50,18 @@ def send_in_rounds(
     queues: dict[Partition, list[Record]], send: Send, limits: SizeLimits, timeout: float, batch: Batch
 ) -> None:
     """Sends each partition's queue, and notes the results in `batch`. Blocks for at most 1.5 times `timeout`."""
+    stored = _send_rounds(queues, send, limits, timeout, batch)
+    if sum(map(len, stored)) == len(batch.rows):
+        batch.acknowledged = batch.rows  # in outbox order, so that a mark visits each page once
+    else:
+        batch.acknowledged = [record.row for records in stored for record in records]
+
+
+def _send_rounds(
+    queues: dict[Partition, list[Record]], send: Send, limits: SizeLimits, timeout: float, batch: Batch
+) -> list[list[Record]]:
+    """Returns the record batches that were stored."""
+    stored = []
     windows = {partition: len(queue) for partition, queue in queues.items()}
     last_start = time.monotonic() + timeout / 2
     while queues and time.monotonic() < last_start:
@@ -58,7 +70,7 @@ def send_in_rounds(
         for partition, sent in records.items():
             error = errors.get(partition)
             if error is None:
-                batch.acknowledged += map(attrgetter("row"), sent)
+                stored.append(sent)
                 queues[partition] = queues[partition][len(sent) :]
                 windows[partition] *= 2
             elif error.code() not in _BAD_RECORD:
@@ -70,9 +82,10 @@ def send_in_rounds(
             else:
                 windows[partition] = len(sent) // 2
         if any(error.code() not in _BAD_RECORD for error in errors.values()):
-            return  # the producer may have been replaced, and would have no metadata yet
+            return stored  # the producer may have been replaced, and would have no metadata yet
         queues = {partition: queue for partition, queue in queues.items() if queue}
     batch.out_of_time = bool(queues)
+    return stored
 
 
 def _park_first(queue: list[Record], error: KafkaError, batch: Batch) -> list[Record]:

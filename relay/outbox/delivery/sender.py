@@ -1,8 +1,8 @@
 """Finds each row's partition, sends the rows, and notes in the batch which were acknowledged and which stopped."""
 
 import time
-from collections.abc import Collection
-from operator import attrgetter
+from collections.abc import Callable, Collection
+from functools import partial
 from threading import Event
 
 from relay.config import Settings
@@ -67,7 +67,7 @@ class Delivery:
 
         Raises UnknownTopics, unless told to leave their rows waiting. A probe also tries topics that are closed.
         """
-        topics = set(map(attrgetter("topic"), batch.rows))
+        topics = batch.topics
         if not (leave_unknown or self._routes.confirm_quiet(topics)):
             raise UnknownTopics([])  # one transaction must not wait for Kafka both here and in its rounds
         names = {topic: topic.decode(errors="replace") for topic in topics}
@@ -89,14 +89,17 @@ class Delivery:
             batch.stop([(row, stopped[row.topic]) for row in batch.rows if row.topic in stopped])
 
     def encode_ahead(self, batch: Batch) -> None:
-        """On another thread, for the batch after the one being sent. It guesses that no partition count will change."""
-        topics = set(map(attrgetter("topic"), batch.rows))
+        """For the batch after the one being sent. It guesses that no partition count will change."""
+        topics = batch.topics
         if topics <= (known := self._last_counts).keys():
             counts = {topic: known[topic] for topic in topics}
             batch.encoded_ahead = counts, self._encoder.queue_up(batch.rows, counts)
 
-    def send(self, batch: Batch, probe_timeout: float | None) -> None:
-        """Blocks for up to one and a half timeouts. A probe also tries partitions that are closed."""
+    def send(self, batch: Batch, probe_timeout: float | None, meanwhile: Callable[[], None] | None) -> None:
+        """Blocks for up to one and a half timeouts. A probe also tries partitions that are closed.
+
+        `meanwhile` is called while Kafka's answers are awaited.
+        """
         ahead = batch.encoded_ahead
         is_current = ahead and batch.sendable is batch.rows and ahead[0] == batch.partition_counts
         queues, refused = (
@@ -110,10 +113,11 @@ class Delivery:
                 stop = Stop("waiting", reason, partition)
                 batch.stops += [(record.row, stop) for record in queues.pop((topic, partition))]
         timeout = probe_timeout or self._settings.outbox.produce_timeout
-        send_in_rounds(queues, self._producer.send, self._limits, timeout, batch)
+        send_in_rounds(
+            queues, partial(self._producer.send, meanwhile=meanwhile), self._limits, timeout, batch
+        )
         batch.acknowledged_at = time.time()
         if batch.all_acknowledged:
-            batch.acknowledged = batch.rows  # in outbox order, so that a mark visits each page once
             self._routes.saw(batch.partition_counts)
 
     def committed(self, batch: Batch) -> None:

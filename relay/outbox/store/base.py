@@ -123,8 +123,13 @@ class Store(ABC):
     def screen(self, batch: Batch) -> None:
         """Stops the rows that could be sent, but not settled afterwards."""
 
-    def reading_ahead(self, batch: Batch, prepare: Callable[[Batch], None]) -> AbstractContextManager[None]:
-        """While the body sends this batch, a store may read the next on another thread, and `prepare` it there."""
+    def reading_ahead(
+        self, batch: Batch, prepare: Callable[[Batch], None]
+    ) -> AbstractContextManager[Callable[[], None] | None]:
+        """Lets a store have the next batch read while the body sends this one.
+
+        If it does, it gives a function to call while Kafka is awaited, which takes that batch in and calls `prepare`.
+        """
         return nullcontext()
 
     def settle(self, batch: Batch) -> None:

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -56,9 +55,12 @@ class _Read:
 
     batch: Batch
     held_ids: list[int]
-    version: int | None = (
-        None  # for a read ahead: the cursor's version that it is true of, once that is known
-    )
+    version: int | None = None  # of the cursor that a read ahead is true of, once that is known
+
+    @cached_property
+    def ids(self) -> list[range]:
+        ids = list(map(attrgetter("order"), self.batch.rows))
+        return id_ranges(sorted(ids + self.held_ids) if self.held_ids else ids)
 
 
 class CursorStore(Store):
@@ -104,66 +106,70 @@ class CursorStore(Store):
         """Nothing about a row can keep its id from being subtracted."""
 
     @contextmanager
-    def reading_ahead(self, batch: Batch, prepare: Callable[[Batch], None]) -> Iterator[None]:
-        """On a backlog, another thread reads the next batch on this connection, which is idle meanwhile."""
+    def reading_ahead(
+        self, batch: Batch, prepare: Callable[[Batch], None]
+    ) -> Iterator[Callable[[], None] | None]:
+        """On a backlog, the server reads the next batch on this connection, which would be idle meanwhile."""
         if not (batch.is_full and self._claimed):
-            yield
+            yield None
             return
-        in_hand = sorted([*map(attrgetter("order"), batch.rows), *self._claimed[0].held_ids])
-        future = self._reader.submit(self._read_after, in_hand, prepare)
+        begin = Statement(self.queries["begin_read_ahead"])
+        answer = self.conn.pipelined.start(begin, self._reading(self._most_rows, self._claimed[0].ids))
+
+        @cache
+        def take_in() -> None:
+            """Runs once. Raising would cost this batch its settlement, so an error is left to the next claim."""
+            try:
+                self._ahead = self._sort_out(answer()[1])
+            except (psycopg.Error, Unreadable):
+                if not self.conn.closed:
+                    self.conn.run(self.queries["undo_read_ahead"])
+            else:
+                prepare(self._ahead.batch)
+
         try:
-            yield
+            yield take_in
         finally:
-            self._ahead = future.result()
+            take_in()
 
-    def _read_after(self, in_hand: list[int], prepare: Callable[[Batch], None]) -> _Read | None:
-        """A failure must not cost the batch in hand its settlement. The next claim meets it again."""
-        try:
-            begin = Statement(self.queries["begin_read_ahead"])
-            _, rows = fetch(self.conn, begin, self._reading(self._most_rows, in_hand))
-            read = self._sort_out(rows)
-        except Unreadable:
-            self.conn.run(self.queries["undo_read_ahead"])
-            return None
-        prepare(read.batch)
-        return read
-
-    def _reading(self, most_rows: int, skipped: Sequence[int] = ()) -> Statement:
+    def _reading(self, most_rows: int, skipped: Sequence[range] = ()) -> Statement:
         """A single row comes without its fields, so that a failure to read them can be blamed on it."""
         light_bytes = LIGHT_BYTES if most_rows > 1 else -1
-        values = {"rows": most_rows, "light_bytes": light_bytes, "skipped": id_ranges(skipped)}
+        values = {"rows": most_rows, "light_bytes": light_bytes, "skipped": _multirange(skipped)}
         return Statement(self.queries["read"], values, make_row)
 
     def _sort_out(self, rows: list[Row]) -> _Read:
-        is_full, held_ids = len(rows) >= self._most_rows > 1, []
-        if any(map(attrgetter("may_be_blocked"), rows)):
-            held_ids = [row.order for row in rows if row.may_be_blocked]
-            rows = [row for row in rows if not row.may_be_blocked]
+        batch = Batch(rows, is_full=len(rows) >= self._most_rows > 1)
+        if None not in batch.topics:  # no row is held or heavy
+            return _Read(batch, [])
+        held_ids = [row.order for row in rows if row.may_be_blocked]
+        rows = [row for row in rows if not row.may_be_blocked]
         if self._most_rows == 1:
             return _Read(self._read_alone([row.address for row in rows]), held_ids)
-        return _Read(Batch(self.rows.fill_in_heavy(rows), is_full), held_ids)
+        return _Read(Batch(self.rows.fill_in_heavy(rows), batch.is_full), held_ids)
 
     def _record(self, batch: Batch) -> None:
         stops = batch.new_holds()
         if stops:
             self.holds.open(stops, batch.attempts)
-        published = list(map(attrgetter("order"), batch.acknowledged))
         if self._claimed is None:
-            self.conn.run(self.queries["forget_held_rows"], ids=integers(published))
+            self.conn.run(
+                self.queries["forget_held_rows"], ids=integers(row.order for row in batch.acknowledged)
+            )
             return
         read, state = self._claimed
         if held := read.held_ids + [row.order for row, _ in stops]:
             self.conn.run(self.queries["hold_rows"], ids=integers(held))
-        if passed := sorted(published + held):
-            values = {
-                "passed": id_ranges(passed),
-                "last": passed[-1],
-                "published": len(published),
-                "held": bool(held),
-            }
-            advance = Statement(self.queries["advance"], {**values, "version": state.version})
-            [[(version,)]] = self.conn.pipelined.run(advance)
-            if self._ahead and batch.all_acknowledged:
+        is_whole = batch.all_acknowledged and not stops
+        if (
+            passed := read.ids
+            if is_whole
+            else id_ranges(sorted([row.order for row in batch.acknowledged] + held))
+        ):
+            values = {"passed": _multirange(passed), "last": passed[-1].stop - 1, "held": bool(held)}
+            values |= {"published": len(batch.acknowledged), "version": state.version}
+            [[(version,)]] = self.conn.pipelined.run(Statement(self.queries["advance"], values))
+            if self._ahead and is_whole:
                 self._ahead.version = version
         # After the rows above have joined their holds, which may be among the released ones.
         if state.has_released_rows:
@@ -218,10 +224,6 @@ class CursorStore(Store):
     def gaps(self) -> Gaps:
         return Gaps(self.conn, self.fragments, self.begin, lambda: self._lock(CURSOR_LANE))
 
-    @cached_property
-    def _reader(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
-
     def _check_setup(self, previous: Store | None) -> None:
         require_fit(self.conn, self.mapping)
         if self.published_count() is None:
@@ -236,14 +238,18 @@ class CursorStore(Store):
         return cursor_fragments(shared, self.mapping, self.sequence)
 
 
-def id_ranges(ids: Sequence[int]) -> str:
-    """Sorted ids as the text of an int8multirange."""
-    if ids and ids[-1] - ids[0] == len(ids) - 1 == len(set(ids)) - 1:
-        return f"{{[{ids[0]},{ids[-1]}]}}"
+def id_ranges(ids: list[int]) -> list[range]:
+    """Sorted ids as runs without a gap."""
+    if ids and ids[-1] - ids[0] + 1 == len(ids) and ids == list(whole := range(ids[0], ids[-1] + 1)):
+        return [whole]
     runs: list[list[int]] = []
     for id in ids:
-        if runs and id <= runs[-1][1] + 1:
-            runs[-1][1] = id
+        if runs and id <= runs[-1][1]:
+            runs[-1][1] = id + 1
         else:
-            runs.append([id, id])
-    return "{" + ",".join(f"[{first},{last}]" for first, last in runs) + "}"
+            runs.append([id, id + 1])
+    return [range(*run) for run in runs]
+
+
+def _multirange(ranges: Sequence[range]) -> str:
+    return "{" + ",".join(f"[{ids.start},{ids.stop})" for ids in ranges) + "}"

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from relay.outbox.store import horizon
-from relay.outbox.store.cursor import id_ranges
+from relay.outbox.store.cursor import _multirange, id_ranges
 from relay.sandbox import Postgres
 from relay.sandbox.postgres import find_binaries
 from tests.outbox.cursor.scene import DRAW, INSERT_AT
@@ -32,7 +32,7 @@ def test_the_set_arithmetic_agrees_with_a_plain_set(shared_connection, steps):
     for adds, chosen in steps:
         model = model | set(chosen) if adds else model - set(chosen)
         query = f"SELECT (%s::int8multirange {'+' if adds else '-'} %s::int8multirange)::text"
-        [(ranges,)] = shared_connection.execute(query, [ranges, id_ranges(sorted(chosen))])
+        [(ranges,)] = shared_connection.execute(query, [ranges, _multirange(id_ranges(sorted(chosen)))])
     members = "SELECT n FROM generate_series(-9, 49::bigint) n WHERE n <@ %s::int8multirange"
     assert {n for (n,) in shared_connection.execute(members, [ranges])} == model
 
