@@ -4,7 +4,7 @@
 -- One row for each outbox. unpublished is the ids that polls read: all above the highest seen, and the gaps below it.
 -- Every update raises version. Readers take the highest, and so never visit the dead rows that an open snapshot keeps.
 -- writers are the transactions that gaps were set aside for. generation is that of outboxes when the last released
--- row was taken back. last_id, last_event_id and sequence_file show whether the sequence has gone back.
+-- row was taken back. The last published row and sequence_file show whether the sequence has gone back.
 CREATE TABLE {schema}.cursors (
     outbox text NOT NULL REFERENCES {schema}.outboxes ON DELETE CASCADE,
     version bigint NOT NULL DEFAULT 0,
@@ -15,6 +15,7 @@ CREATE TABLE {schema}.cursors (
     published bigint NOT NULL DEFAULT 0,
     last_id bigint,
     last_event_id text,
+    last_checksum text,
     sequence_file oid,
     stopped boolean NOT NULL DEFAULT false,
     PRIMARY KEY (outbox, version)

@@ -24,7 +24,7 @@ c.outbox = {outbox} AND c.version = (SELECT version FROM {cursor} newest);
 
 -- name: finished
 -- Published or discarded. Once the sequence has gone back, the cursor cannot tell that of any row.
-(NOT {pending} AND {order} IS NOT NULL AND NOT (SELECT stopped FROM {cursor} c));
+(NOT {pending} AND {order} IS NOT NULL AND NOT (SELECT {went_back} FROM {cursor} c));
 
 -- name: published
 ({finished} AND (SELECT true FROM {schema}.held_rows WHERE outbox = {outbox} AND id = {order}) IS NULL);
@@ -34,10 +34,8 @@ c.outbox = {outbox} AND c.version = (SELECT version FROM {cursor} newest);
 
 -- name: is_held
 -- Whether an earlier row of the aggregate is still out of the cursor, even if its hold has been released.
-CASE WHEN (SELECT has_held_rows FROM {cursor} c)
-     THEN (SELECT true FROM {schema}.held_rows h WHERE h.hold = {hold} AND h.outbox = {outbox} AND h.id < {order}
-           ORDER BY h.hold, h.outbox, h.id LIMIT 1) IS TRUE
-     ELSE false END;
+(SELECT true FROM {schema}.held_rows h WHERE h.hold = {hold} AND h.outbox = {outbox} AND h.id < {order}
+ ORDER BY h.hold DESC, h.outbox DESC, h.id DESC LIMIT 1) IS TRUE;
 
 -- name: ready_rows
 -- The first rows that polls read.
@@ -62,17 +60,23 @@ ARRAY(SELECT pg_snapshot_xip(pg_current_snapshot()));
 CASE WHEN cardinality(c.writers) > 0 THEN NOT c.writers <@ {running} ELSE false END;
 
 -- name: went_back
--- The sequence is below an id that was passed, or that id is now another event's, or the sequence was restarted
--- and there are rows where only held ones should be left. The last two show it even after it has caught up again.
+-- The sequence is below the last published id, or that id is now another event's. Or the sequence has a new file, as
+-- after a restart or a restore, and the last row has other content, or is gone while rows below it are not.
 (c.stopped OR (c.last_id IS NOT NULL AND (
     coalesce({last_value} < c.last_id, false)
-    OR coalesce(
-        (SELECT bool_and(left({event_id}, 1024) IS DISTINCT FROM c.last_event_id) FROM {table} o WHERE {order} = c.last_id),
-        c.sequence_file IS DISTINCT FROM pg_relation_filenode({sequence}::oid) AND (
-            SELECT true FROM {table} o
-            WHERE {order} < c.last_id AND NOT {order}::bigint <@ c.unpublished
-              AND (SELECT true FROM {schema}.held_rows WHERE outbox = {outbox} AND id = {order}) IS NULL
-            ORDER BY {order} DESC LIMIT 1) IS TRUE))));
+    OR (SELECT left({event_id}, 1024) IS DISTINCT FROM c.last_event_id
+        FROM {table} o WHERE {order} = c.last_id LIMIT 1) IS TRUE
+    OR CASE WHEN c.sequence_file <> pg_relation_filenode({sequence}::oid) THEN coalesce(
+        (SELECT {checksum} IS DISTINCT FROM c.last_checksum FROM {table} o WHERE {order} = c.last_id LIMIT 1),
+        (SELECT true FROM {table} o
+         WHERE {order} < c.last_id AND NOT {order}::bigint <@ c.unpublished
+           AND (SELECT true FROM {schema}.held_rows WHERE outbox = {outbox} AND id = {order}) IS NULL
+         ORDER BY {order} DESC LIMIT 1),
+        false) ELSE false END)));
+
+-- name: checksum
+-- Tells rows apart whose event ids are numbers, which start again with the sequence.
+md5(concat({aggregate_id}, date_part('epoch', {created_at}), {payload}));
 
 -- name: has_work
 -- New rows are looked for first, which spares a busy poll the gaps.
@@ -92,16 +96,27 @@ SELECT set_config('relay.claimed', (cardinality(ARRAY(
 
 -- name: read
 -- One statement, so one snapshot: if it shows an aggregate's later row, it shows the earlier ones too, whichever gap
--- they are in. A held or heavy row comes without its fields.
+-- they are in. A held or heavy row comes without its fields. Each aggregate's first held row is looked up once, since
+-- an open snapshot may keep many dead ones before it.
+WITH lowest AS NOT MATERIALIZED (
+    SELECT o.*
+    FROM unnest((SELECT unpublished - %(skipped)s::int8multirange FROM {cursor} c
+                 WHERE current_setting('relay.claimed')::boolean)) WITH ORDINALITY AS r(ids, place)
+    CROSS JOIN LATERAL (SELECT * FROM {table} o WHERE {in_range} ORDER BY {order} LIMIT %(rows)s::int) o
+    ORDER BY r.place LIMIT %(rows)s::int
+), flagged AS (
+    SELECT o.*, NULL::bytea AS relay_hold, 0::bigint AS relay_place, false AS relay_held
+    FROM lowest o WHERE NOT (SELECT has_held_rows FROM {cursor} c)
+    UNION ALL
+    (SELECT o.*, ({order} > min(CASE WHEN o.relay_place = 1 THEN (
+                SELECT id FROM {schema}.held_rows h WHERE h.hold = o.relay_hold AND h.outbox = {outbox}
+                ORDER BY h.hold, h.outbox, h.id LIMIT 1) END) OVER (PARTITION BY o.relay_hold)) IS TRUE
+     FROM (SELECT o.*, {hold} AS relay_hold, row_number() OVER (PARTITION BY {hold}) AS relay_place
+           FROM lowest o WHERE (SELECT has_held_rows FROM {cursor} c)) o
+     ORDER BY {order})
+)
 SELECT {order}::bigint, '', o.relay_held, {light_fields}, NULL::int
-FROM unnest((SELECT unpublished - %(skipped)s::int8multirange FROM {cursor} c
-             WHERE current_setting('relay.claimed')::boolean)) WITH ORDINALITY AS r(ids, place)
-CROSS JOIN LATERAL (
-    SELECT o.*, NOT o.relay_held AND {weight} <= %(light_bytes)s::int AS relay_light
-    FROM (SELECT o.*, {is_held} AS relay_held FROM {table} o WHERE {in_range} ORDER BY {order} LIMIT %(rows)s::int) o
-    OFFSET 0
-) o
-ORDER BY r.place LIMIT %(rows)s::int;
+FROM (SELECT o.*, NOT o.relay_held AND {weight} <= %(light_bytes)s::int AS relay_light FROM flagged o OFFSET 0) o;
 
 -- name: state
 -- Must follow `read`: a writer that is still running here had not committed there.
@@ -118,9 +133,12 @@ ROLLBACK TO read_ahead;
 UPDATE {schema}.cursors c
 SET version = version + 1, unpublished = unpublished - %(passed)s::int8multirange,
     published = published + %(published)s::int, has_held_rows = has_held_rows OR %(held)s::boolean,
-    last_id = greatest(last_id, %(last)s::bigint), sequence_file = pg_relation_filenode({sequence}::oid),
-    last_event_id = CASE WHEN last_id > %(last)s::bigint THEN last_event_id ELSE (
-        SELECT left({event_id}, 1024) FROM {table} o WHERE {order} = %(last)s::bigint LIMIT 1) END
+    sequence_file = pg_relation_filenode({sequence}::oid),
+    (last_id, last_event_id, last_checksum) = (
+        (SELECT {order}::bigint, left({event_id}, 1024), {checksum} FROM {table} o
+         WHERE {order} = %(last)s::bigint AND (c.last_id >= %(last)s::bigint) IS NOT TRUE)
+        UNION ALL SELECT c.last_id, c.last_event_id, c.last_checksum
+        ORDER BY 1 DESC NULLS LAST LIMIT 1)
 WHERE c.outbox = {outbox} AND c.version = %(version)s::bigint
 RETURNING version;
 

@@ -16,8 +16,10 @@ SELECT FROM {schema}.lanes WHERE outbox = {outbox} ORDER BY lane FOR UPDATE;
 
 -- name: note_last_row
 UPDATE {schema}.cursors c
-SET version = version + 1, (last_id, last_event_id) = (
-    SELECT {order}, left({event_id}, 1024) FROM {table} o WHERE {order} < upper({all_ids} - c.unpublished)
+SET version = version + 1, sequence_file = pg_relation_filenode({sequence}::oid), (last_id, last_event_id, last_checksum) = (
+    SELECT {order}, left({event_id}, 1024), {checksum} FROM {table} o
+    WHERE {order} < upper({all_ids} - c.unpublished) AND NOT {order}::bigint <@ c.unpublished
+      AND (SELECT true FROM {schema}.held_rows WHERE outbox = {outbox} AND id = {order}) IS NULL
     ORDER BY {order} DESC LIMIT 1)
 WHERE c.outbox = {outbox};
 

@@ -27,7 +27,7 @@ def _replace(owner, name, method):
 
 def mark_before_acknowledgement():
     send = RoundProducer.send
-    RoundProducer.send = lambda *arguments: send(*arguments) and {}
+    RoundProducer.send = lambda *arguments, **options: send(*arguments, **options) and {}
 
 
 def no_lane_lock():

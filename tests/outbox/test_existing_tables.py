@@ -9,7 +9,7 @@ import pytest
 from relay.errors import ConfigError
 from tests.support.adoption import file_of, findings, migrate, publish
 from tests.support.runner import ROOT
-from tests.support.shapes import PRISMA, SHAPES, write
+from tests.support.shapes import PRISMA, PROCESSED, RECORDS, SHAPES, write
 from tests.support.topics import unique_name
 
 
@@ -42,9 +42,7 @@ def test_doctors_proposal_pasted_publishes_the_table_in_order(relay, empty_datab
     )
     # Two shapes have no other event id than their serial, which doctor warns of.
     left = [finding.problem.partition(".")[0] for finding in findings(database, brokers, toml)]
-    assert left == ["The event ids in 'id' come from a sequence"] * (
-        'event_id = "id"' in toml and "serial" in shape.create
-    )
+    assert left == ["The event ids in 'id' come from a sequence"] * (shape in (PROCESSED, RECORDS))
     publish(relay, database, f"{toml}\n[retry]\nattempts = 1".replace("[outbox]", "[outbox]\nbatch_size = 7"))
 
     records = topics.read(topic)

@@ -11,7 +11,9 @@ import psycopg
 import pytest
 
 from relay.errors import Unavailable
+from relay.outbox.batch import Row
 from relay.outbox.delivery import Delivery
+from relay.outbox.delivery.encoder import Record
 from relay.outbox.delivery.producer import UNCONFIRMED, RoundProducer
 from relay.sandbox import Kafka, free_port
 from tests.outbox.rig import INSERT, assert_in_outbox_order, holds, ids, insert, insert_many, pending
@@ -32,10 +34,10 @@ def before_sending(monkeypatch):
     """Runs a function once, after a batch is read and before it is produced."""
     send, actions = RoundProducer.send, []
 
-    def interrupted(self, batches, timeout):
+    def interrupted(*arguments, **options):
         while actions:
             actions.pop()()
-        return send(self, batches, timeout)
+        return send(*arguments, **options)
 
     monkeypatch.setattr(RoundProducer, "send", interrupted)
     return actions.append
@@ -143,7 +145,7 @@ def test_batches_are_bounded_in_rows_and_bytes(
 ):
     sizes, send = [], Delivery.send
     monkeypatch.setattr(
-        Delivery, "send", lambda s, batch, t: sizes.append(len(batch.rows)) or send(s, batch, t)
+        Delivery, "send", lambda s, batch, *a: sizes.append(len(batch.rows)) or send(s, batch, *a)
     )
     for _ in range(2):
         insert_many(database, 2 * most_rows, aggregates=3, size=size)
@@ -164,7 +166,7 @@ def test_small_rows_never_pass_a_large_one_that_did_not_fit_the_batch(new_rig, d
     assert_in_outbox_order(records)
 
 
-RECORD = (b"value", b"key", {"id": b"1"}, 10, None)
+RECORD = Record(b"{}", b"A", {"id": b"1"}, 100, Row(1, b""))
 
 
 def test_a_round_that_cannot_be_queued_whole_is_not_sent_at_all(rig, topics, topic):

@@ -18,6 +18,7 @@ from psycopg import sql
 
 from relay.config import Settings
 from relay.errors import ConfigError, RelayError
+from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.deletes import count_own
 from relay.outbox.store.mapping import map_outbox
 from relay.outbox.store.opening import open_store, store_for
@@ -58,6 +59,8 @@ class Baseline:
         mapping = map_outbox(conn, settings)
         self._store = store_for(conn, settings, mapping)
         self._store.check_mode(ConfigError)
+        if isinstance(self._store, CursorStore):
+            self._store.refuse_if_stopped()
         if before and "created_at" not in mapping.columns:
             raise RelayError(
                 f"--before needs a time, and {mapping.table} has none. Set outbox.columns.created_at, or use "
@@ -115,7 +118,7 @@ class Baseline:
 
     def _move_cursor(self, begin: bytes, reason: str | None, timeout: float) -> Summary:
         """The history's ids are listed as ranges, and leave the cursor in one transaction."""
-        conn, parts = self._conn, switch_fragments(self._settings, self._store.mapping)
+        conn, parts = self._conn, switch_fragments(self._settings, self._store.mapping, self._store.sequence)
         ids = fragment("outbox/switch", "id_ranges", **parts, condition=self._history)
         queries = Queries("outbox/switch", **parts, history_ids=ids)
         with conn.atomic(self._queries["begin_listing"]):

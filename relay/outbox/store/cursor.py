@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import psycopg
 
+from relay.errors import ConfigError
 from relay.outbox.batch import Batch, Row, make_row
 from relay.outbox.store.base import LIGHT_BYTES, Fragments, Store
 from relay.outbox.store.cursor_sql import CURSOR_LANE, HOLDS_LANE, cursor_fragments, require_fit
 from relay.outbox.store.gaps import Gaps
+from relay.outbox.store.horizon import BOTTOM
 from relay.outbox.store.rows import Unreadable, fetch
 from relay.postgres.arrays import integers
 from relay.postgres.pipeline import Statement
@@ -95,12 +97,14 @@ class CursorStore(Store):
             self.gaps.wake()
             ahead, rows = None, []
         read = ahead or self._sort_out(rows)
+        if read.held_ids:  # before anything is read ahead, which must find these rows behind their holds
+            self.conn.run(self.queries["hold_rows"], ids=integers(read.held_ids))
         read.batch.pins, self._claimed = pins, (read, states[0])
         return read.batch
 
     def claim_heads(self, lane: int, holds: list[bytes]) -> Batch:
         self._claimed = None
-        return super().claim_heads(lane, holds)
+        return super().claim_heads(lane, [] if self.sequence_went_back() else holds)
 
     def screen(self, batch: Batch) -> None:
         """Nothing about a row can keep its id from being subtracted."""
@@ -158,15 +162,18 @@ class CursorStore(Store):
             )
             return
         read, state = self._claimed
-        if held := read.held_ids + [row.order for row, _ in stops]:
-            self.conn.run(self.queries["hold_rows"], ids=integers(held))
+        if stopped := [row.order for row, _ in stops]:
+            self.conn.run(self.queries["hold_rows"], ids=integers(stopped))
+        held = read.held_ids + stopped
         is_whole = batch.all_acknowledged and not stops
         if (
             passed := read.ids
             if is_whole
             else id_ranges(sorted([row.order for row in batch.acknowledged] + held))
         ):
-            values = {"passed": _multirange(passed), "last": passed[-1].stop - 1, "held": bool(held)}
+            # Any published row will do as the last, and a held one will not: an operator may yet change it.
+            last = batch.acknowledged[-1].order if batch.acknowledged else BOTTOM
+            values = {"passed": _multirange(passed), "last": last, "held": bool(held)}
             values |= {"published": len(batch.acknowledged), "version": state.version}
             [[(version,)]] = self.conn.pipelined.run(Statement(self.queries["advance"], values))
             if self._ahead and is_whole:
@@ -206,6 +213,11 @@ class CursorStore(Store):
     def sequence_went_back(self) -> bool:
         with self.conn.atomic(self.begin):
             return any(went_back for _, went_back in self.conn.run(self.queries["is_stopped"]))
+
+    def refuse_if_stopped(self) -> None:
+        """For commands that would take the new rows for published ones."""
+        if self.sequence_went_back():
+            raise ConfigError(f"In {self.name}, {SEQUENCE_WENT_BACK}:", fix=f"relay {' '.join(RESTART)}")
 
     def published_count(self) -> int | None:
         count: int | None = self.conn.value(self.queries["published_count"])

@@ -12,29 +12,9 @@ from relay.postgres.queries import Queries, compose, fragment
 CURSOR_LANE, HOLDS_LANE = LANES, LANES + 1
 
 _SETTING = 'outbox.after_publish = "leave"'
-_IN_ORDER_OF_USE = (
-    *(
-        "all_ids",
-        "cursor",
-        "is_current",
-        "unpublished",
-        "in_range",
-        "pending",
-        "finished",
-        "published",
-        "is_held",
-    ),
-    *(
-        "ready_rows",
-        "backlog_rows",
-        "has_released_rows",
-        "running",
-        "writer_has_ended",
-        "went_back",
-        "is_discarded",
-        "has_work",
-    ),
-)
+_IN_ORDER_OF_USE = """
+    all_ids cursor is_current unpublished in_range went_back pending finished published is_discarded is_held
+    ready_rows backlog_rows has_released_rows running writer_has_ended has_work"""
 
 
 def cursor_fragments(shared: Fragments, mapping: Mapping, sequence: Sequence | None) -> Fragments:
@@ -55,7 +35,11 @@ def cursor_fragments(shared: Fragments, mapping: Mapping, sequence: Sequence | N
         "published_at": compose("NULL::timestamptz"),
         "last_value": compose(last_value, **shared),
     }
-    for name in _IN_ORDER_OF_USE:
+    is_numbered = mapping.columns["event_id"].is_integer
+    parts["checksum"] = (
+        fragment("outbox/cursor", "checksum", **parts) if is_numbered else compose("NULL::text")
+    )
+    for name in _IN_ORDER_OF_USE.split():
         parts[name] = fragment("outbox/cursor", name, **parts)
     return parts | {"rows_of_lane": parts["backlog_rows"]}
 

@@ -70,10 +70,9 @@ class Holds:
     def heads(self, holds: list[bytes]) -> tuple[dict[Address, Head], list[bytes]]:
         """The oldest row of each hold that is still due, and the holds whose row is gone."""
         found = self._conn.run(self.queries["heads"], holds=holds).fetchall()
-        heads = {
-            Address(order, ctid.encode()): Head(hold, tries) for hold, tries, order, ctid in found if ctid
-        }
-        return heads, [hold for hold, _, _, ctid in found if not ctid]
+        present = [row for row in found if row[2] is not None]
+        heads = {Address(order, ctid.encode()): Head(hold, tries) for hold, tries, order, ctid in present}
+        return heads, [hold for hold, _, order, _ in found if order is None]
 
     def release(self, holds: list[bytes]) -> None:
         if holds:

@@ -8,6 +8,7 @@ from psycopg import sql
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.outbox.store.base import uses_cursor
+from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import require_fit
 from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.markers import now_as
@@ -62,8 +63,11 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
         yield MigrationStep(f"created table {mapping.name}", creation)
     elif mapping.name not in functions:
         yield MigrationStep(f"adopted table {mapping.name}")
-    if not wants_cursor:
-        yield from steps_to_lanes(settings, mapping, building_index) if has_cursor else building_index
+    if conn and has_cursor and not wants_cursor:
+        yield from steps_to_lanes(CursorStore(conn, settings, mapping), building_index)
+    elif not wants_cursor:
+        yield from building_index
+    sequence = mapping.find_sequence(conn) if conn else None
     if mapping.name not in functions:
         registration = fragment(
             "postgres/schema",
@@ -74,11 +78,11 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
             last_lane=sql.Literal(LANES - 1),
         )
         if wants_cursor:
-            yield step_to_cursor(settings, mapping, registration)
+            yield step_to_cursor(settings, mapping, sequence, registration)
         else:
             yield MigrationStep(f"set up the lanes of {mapping.name}", (registration,))
     elif wants_cursor and not has_cursor:
-        yield step_to_cursor(settings, mapping)
+        yield step_to_cursor(settings, mapping, sequence)
     body = _emit_body(mapping, schema)
     where = {"schema": settings.database.schema_name, "name": function}
     if not conn or conn.value(queries["function_body"], **where) != body:

@@ -7,13 +7,14 @@ from psycopg import sql
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.outbox.store.base import Fragments, shared_fragments
+from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import cursor_fragments
 from relay.outbox.store.mapping import LANES, Mapping, Sequence
 from relay.postgres.migrations import MigrationStep
 from relay.postgres.queries import compose, fragment
 
 
-def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None = None) -> Fragments:
+def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None) -> Fragments:
     parts = cursor_fragments(shared_fragments(settings, mapping, sequence), mapping, sequence) | {
         "is_marked_pending": mapping.pending,
         "hashed_lane": mapping.lane,
@@ -28,24 +29,26 @@ def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | 
     }
 
 
-def step_to_cursor(settings: Settings, mapping: Mapping, *registration: sql.Composable) -> MigrationStep:
+def step_to_cursor(
+    settings: Settings, mapping: Mapping, sequence: Sequence | None, *registration: sql.Composable
+) -> MigrationStep:
     """A new outbox is registered in the same transaction, so that it never has lanes to claim."""
-    parts = switch_fragments(settings, mapping)
+    parts = switch_fragments(settings, mapping, sequence)
     statements = (parts["take_lanes"], *registration, fragment("outbox/switch", "to_cursor", **parts))
     return MigrationStep(f"gave {mapping.name} a cursor, which starts with its unpublished rows", statements)
 
 
-def steps_to_lanes(
-    settings: Settings, mapping: Mapping, building_index: Iterator[MigrationStep]
-) -> Iterator[MigrationStep]:
+def steps_to_lanes(cursor: CursorStore, building_index: Iterator[MigrationStep]) -> Iterator[MigrationStep]:
     """Most rows are settled before the lanes are taken, so that publishing stops only for the rest."""
+    settings, mapping, sequence = cursor.settings, cursor.mapping, cursor.sequence
     if "after_publish" not in settings.outbox.model_fields_set:
         raise ConfigError(
             f'{mapping.table} is set up for "leave", and these settings do not say.',
             setting="outbox.after_publish",
             fix='Set it to "leave". Or name "mark" or "delete" to switch, or set outbox.enabled = false.',
         )
-    parts = switch_fragments(settings, mapping)
+    cursor.refuse_if_stopped()
+    parts = switch_fragments(settings, mapping, sequence)
 
     def statement(name: str) -> sql.Composable:
         return fragment("outbox/switch", name, **parts)

@@ -136,3 +136,50 @@ def test_a_repartition_moves_the_pin_under_a_running_publisher(scene):
     insert_many(scene.database, 100)
     publisher.wait_for(lambda: scene.topics.count(scene.topic) == 200)
     assert max(record.partition for record in scene.topics.read(scene.topic)) > 6
+
+
+def test_a_parked_rows_retries_are_counted_and_come_to_an_end(new_scene, database):
+    scene = new_scene(database, retry={"attempts": 3, "backoff": "10ms"})
+    insert(database, "A", "a1", size=OVERSIZED)
+    scene.publish()
+    since = database.value("SELECT since FROM relay.outbox_holds")
+    state = "SELECT attempts, retry_at, since FROM relay.outbox_holds"
+    scene.rig.run_until(lambda: database.execute(state) == [(3, None, since)])
+
+
+def test_a_row_that_is_read_ahead_stays_behind_a_held_row_of_the_batch_in_hand(
+    new_scene, database, monkeypatch
+):
+    scene = new_scene(database, batch_size=2)
+    insert(database, "A", "a1", size=OVERSIZED)
+    scene.publish()
+    for id in ("a2", "b1", "a3", "b2"):
+        insert(database, id[0].upper(), id)
+    database.execute("UPDATE outbox SET payload = '1'; UPDATE relay.outbox_holds SET retry_at = now()")
+
+    def retry_meanwhile(_batch):
+        monkeypatch.undo()
+        wait_until(lambda: [scene.rig.retrier.step()] and not holds(database))
+
+    monkeypatch.setattr(scene.rig.store, "screen", retry_meanwhile)
+    scene.publish()
+    assert scene.sent("A") == ["a1", "a2", "a3"]
+
+
+def test_dead_held_rows_are_passed_once_for_a_batch_and_not_for_each_row(scene):
+    database, store = scene.database, scene.rig.store
+    for key in "AB":
+        insert(database, f"{key}-0", key, size=OVERSIZED)
+    insert_many(database, 3000, prefix="A-", aggregates=1)
+    scene.publish()
+    snapshot = database.connect()
+    snapshot.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT FROM relay.pins")
+    scene.run("parked", "discard", "A", "--execute")
+
+    def entries_read():
+        store.conn.execute("SELECT pg_stat_force_next_flush()")
+        return store.conn.value(b"SELECT pg_stat_get_tuples_returned('relay.held_rows_by_hold'::regclass)")
+
+    before = entries_read()
+    assert len(scene.publish()) == 3000
+    assert entries_read() - before < 20 * 3000

@@ -217,3 +217,37 @@ def test_the_backlog_is_estimated_from_a_sample(scene):
            SELECT 'order', 'A', 'T', to_jsonb(nextval('outbox_id_seq')) FROM generate_series(1, 20000)"""
     )
     assert scene.rig.store.backlog().events == pytest.approx(20_000, rel=0.01)
+
+
+def test_no_command_takes_new_rows_for_published_before_a_publisher_has_seen_the_sequence_go_back(scene):
+    insert_many(scene.database, 3)
+    scene.publish()
+    scene.database.execute("TRUNCATE outbox RESTART IDENTITY")
+    insert_many(scene.database, 2)
+    scene.database.execute("UPDATE outbox SET created_at = now() - interval '2 days'")
+    assert scene.json("prune", "--outbox", "--older-than", "1d")["pruned"][0]["rows"] == 0
+    assert "baseline --restart" in scene.run("baseline", "--all", "--execute", expect=78).stderr
+    with pytest.raises(ConfigError, match="baseline --restart"):
+        scene.switch("mark")
+
+
+def test_a_restart_is_noticed_although_the_event_ids_start_again_too(new_scene, database):
+    scene = new_scene(database, columns={"event_id": "id"})
+    insert_many(database, 3)
+    scene.publish()
+    database.execute("TRUNCATE outbox RESTART IDENTITY")
+    insert_many(database, 5)
+    assert (len(scene.publish()), scene.rig.store.sequence_went_back()) == (3, True)
+
+
+def test_a_corrected_event_id_or_a_deleted_last_row_is_no_reason_to_stop(new_scene, database):
+    scene = new_scene(database, after_publish="mark")
+    insert_many(database, 2)
+    scene.publish()
+    scene.switch("leave")
+    database.execute("DELETE FROM outbox WHERE id = 2")
+    insert(database, "A", "x" * 2000)
+    scene.publish()
+    database.execute("UPDATE outbox SET event_id = 'short' WHERE aggregate_id = 'A'")
+    insert(database, "B", "b1")
+    assert "b1" in scene.publish()
