@@ -127,7 +127,8 @@ def held_rows(lab, report):
         load(database, HELD_ROWS, **shape)
         parked = "SELECT count(*) FROM relay.outbox_holds WHERE state = 'parked'"
         wait_until(lambda: database.value(parked) == HELD_AGGREGATES, PATIENCE)
-        passed = "SELECT coalesce(%s <= (SELECT last_id FROM relay.cursors), %s <= ALL (floors)) FROM relay.outboxes"
+        passed = """SELECT coalesce(NOT %s::bigint <@ (SELECT unpublished FROM relay.cursors), %s <= ALL (floors))
+                    FROM relay.outboxes"""
         began = time.monotonic()
         newest = database.value("SELECT max(id) FROM outbox")
         wait_until(lambda: time.sleep(0.2) or database.value(passed, [newest - 1000] * 2), PATIENCE)

@@ -164,19 +164,20 @@ class Applier:
         """
         clean, _ = self._classify(conn, events, known, holds)
         seen, failed = self.attempts.inbox.seen(conn, clean), set()
-        for event in clean:
-            if event.id in seen or (hold := self._reader.hold_of(event)) in failed:
-                continue
-            if out_of_time() or not (self._retrying or self._blame.may_try(event)):
-                return events.index(event)
-            try:
-                self.attempts.dry_run(conn, event, out_of_time)
-            except AttemptFailure as failure:
-                self._assign_blame(conn, [event], failure)
-                failed.add(hold)
-            else:
-                self._blame.streak = 0
-                return events.index(event)
+        with self.attempts.dry_runs(conn):
+            for event in clean:
+                if event.id in seen or (hold := self._reader.hold_of(event)) in failed:
+                    continue
+                if out_of_time() or not (self._retrying or self._blame.may_try(event)):
+                    return events.index(event)
+                try:
+                    self.attempts.dry_run(conn, event, out_of_time)
+                except AttemptFailure as failure:
+                    self._assign_blame(conn, [event], failure)
+                    failed.add(hold)
+                else:
+                    self._blame.streak = 0
+                    return events.index(event)
         return len(events)
 
     def is_wanted(self, event: Received) -> bool:

@@ -39,6 +39,7 @@ class Attempts:
     ) -> None:
         self._blame = blame
         self.current: list[Received] = []  # the events of the latest attempt
+        self._in_dry_runs = self._has_begun = False
         self.began = 0.0  # on the monotonic clock
         self._settings, self._queries, self._format, self._handler = settings, queries, wire_format, handler
         self.inbox = Inbox(queries, stores=handler is None, as_bytes=not wire_format.is_json)
@@ -102,6 +103,17 @@ class Attempts:
         outcome.regressions += regressions
         return left[0] if left else None
 
+    @contextmanager
+    def dry_runs(self, conn: Connection) -> Iterator[None]:
+        """In the body, undoing a failed attempt also begins the next, which saves a round trip for each bad event."""
+        self._in_dry_runs = True
+        try:
+            yield
+        finally:
+            self._in_dry_runs = False
+            if self._has_begun:
+                self._undo(conn)
+
     def dry_run(self, conn: Connection, event: Received, out_of_time: Callable[[], bool]) -> None:
         """Tries one event and rolls it back. With a handler, no dedup record is written."""
         with self._savepoint(conn, [event]):
@@ -114,7 +126,9 @@ class Attempts:
     @contextmanager
     def _savepoint(self, conn: Connection, events: list[Received]) -> Iterator[None]:
         """Opens a savepoint, which the body must end. An error rolls it back, and becomes an AttemptFailure."""
-        conn.run(self._begin)
+        if not self._has_begun:
+            conn.run(self._begin)
+        self._has_begun = False
         self.current, self.began = events, time.monotonic()
         self._blame.attempting(events)
         try:
@@ -146,9 +160,11 @@ class Attempts:
                     event.forget_payload()  # the handler may have changed it, and may yet get it again
 
     def _undo(self, conn: Connection) -> None:
+        self._has_begun, undo = False, self._queries["undo_attempt"]
         try:
             if not conn.closed and conn.pgconn.transaction_status != TransactionStatus.IDLE:
-                conn.run(self._queries["undo_attempt"])
+                conn.run(undo + b";" + self._begin if self._in_dry_runs else undo)
+                self._has_begun = self._in_dry_runs
         except psycopg.errors.InvalidSavepointSpecification:  # the handler began another transaction
             conn.execute("ROLLBACK")
         except psycopg.Error:

@@ -306,3 +306,15 @@ def test_a_large_batch_with_a_few_repeats_applies_each_event_once(new_sink, hand
     ]
     assert sink.taken() == [f"e{n}" for n in range(1800)]
     assert handled == sink.taken() * handles
+
+
+def test_a_run_of_bad_events_leaves_nothing_behind_and_the_good_ones_after_it_commit(new_sink):
+    def handler(event, conn):
+        conn.execute("INSERT INTO effects (what) VALUES (%s)", [event.id])
+        conn.execute("SELECT 1 / %s", [event.payload])
+
+    sink = new_sink(function=handler)
+    good = [f"e{n}" for n in (40, 41, 90)]
+    sink.take(*(record(f"e{n}", f"A{n}", int(f"e{n}" in good)) for n in range(120)))
+    assert sink.column("SELECT what FROM effects ORDER BY n") == sink.taken() == good
+    assert list(sink.aside().values()) == ["parked"] * 117
