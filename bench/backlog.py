@@ -73,6 +73,10 @@ def compare(lab, report, names):
         load(source, lab.events)
         lab.settle(source)
         source.make_template()
+        with lab.database(source) as database:  # or the first contender would meet a cold broker
+            contenders.prepare(lab, LEAVE, database)
+            lab.say("warming the broker")
+            drain(lab, LEAVE, database, lab.events)
         for name in contenders.in_turns(names, lab.runs):
             with contextlib.nullcontext(source) if name in logged else lab.database(source) as database:
                 contenders.prepare(lab, name, database)

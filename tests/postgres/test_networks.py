@@ -4,6 +4,7 @@ import shlex
 from urllib.parse import urlsplit
 
 import psycopg
+import pytest
 from psycopg import sql
 
 from relay.sandbox import Postgres, free_port
@@ -18,14 +19,16 @@ from tests.support.writers import Writers
 SESSION_SETTINGS = "SELECT name FROM pg_settings WHERE source = 'session' AND name <> 'application_name'"
 
 
-def test_everything_works_through_pgbouncer_and_leaves_no_session_state(relay, empty_database, topic):
+@pytest.mark.parametrize("mode", ["mark", "leave"])
+def test_everything_works_through_pgbouncer_and_leaves_no_session_state(relay, empty_database, topic, mode):
     database, stored, handled = empty_database, unique_name(), unique_name()
     database.execute("CREATE TABLE effects (place bigserial, event_id text)")
     handler = relay.workspace.write("effect.sql", "INSERT INTO effects (event_id) VALUES (%(event_id)s)")
     sinks = {stored: {"topics": [topic]}, handled: {"topics": [topic], "sql": handler}}
     # Far fewer server connections than the relay has, and no help with prepared statements.
     with PgBouncer(database, {"default_pool_size": 3}) as pooler:
-        options = {"database": pooler.url, "settings": {"outbox": {"topic": topic}, "sinks": sinks}}
+        outbox = {"topic": topic, "after_publish": mode}
+        options = {"database": pooler.url, "settings": {"outbox": outbox, "sinks": sinks}}
         relay.run("migrate", **options)
         daemon = relay.start("run", **options)
         with Writers(database, threads=2, pause=0.01) as writers:
