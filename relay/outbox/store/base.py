@@ -24,10 +24,19 @@ from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.pipeline import Statement
 from relay.postgres.queries import Queries, commas, compose, fragment
-from relay.postgres.rights import Right
+from relay.postgres.rights import ALL, Right
 
 # A row up to this size is read at once. A batch of them is bounded in bytes by its count alone.
 LIGHT_BYTES = 2048
+
+# What every publisher needs in the relay's schema. Locking a row takes the right to update it.
+PUBLISHER_RIGHTS = {
+    "migrations": "SELECT",
+    "outboxes": "SELECT UPDATE",
+    "lanes": "SELECT UPDATE",
+    "pins": "SELECT INSERT UPDATE",
+    "outbox_holds": ALL,
+}
 
 _BACKLOG_SAMPLE = 500
 _HELD_SAMPLE = 20_000

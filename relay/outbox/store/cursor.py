@@ -12,7 +12,7 @@ import psycopg
 
 from relay.errors import ConfigError
 from relay.outbox.batch import Batch, Row, make_row
-from relay.outbox.store.base import LIGHT_BYTES, Fragments, Store
+from relay.outbox.store.base import LIGHT_BYTES, PUBLISHER_RIGHTS, Fragments, Store
 from relay.outbox.store.cursor_sql import CURSOR_LANE, HOLDS_LANE, cursor_fragments, require_fit
 from relay.outbox.store.gaps import Gaps
 from relay.outbox.store.horizon import BOTTOM
@@ -28,12 +28,7 @@ SEQUENCE_WENT_BACK = (
 RESTART = ("baseline", "--restart", "--execute")
 
 _STRANDED_INTERVAL = 30.0
-_OWN_TABLES = {
-    "migrations": "SELECT",
-    "outboxes": "SELECT UPDATE",
-    "lanes": "SELECT UPDATE",
-    "pins": "SELECT INSERT UPDATE",
-    "outbox_holds": ALL,
+_OWN_TABLES = PUBLISHER_RIGHTS | {
     "cursors": "SELECT UPDATE",
     "cursor_gaps": ALL,
     "held_rows": "SELECT INSERT DELETE",
@@ -45,9 +40,7 @@ class _CursorState(NamedTuple):
 
     version: int
     has_released_rows: bool
-    writer_has_ended: (
-        bool  # so rows may have appeared in gaps that are set aside, and the read did not look there
-    )
+    writer_has_ended: bool  # it may have filled a gap that is set aside, where the read did not look
     went_back: bool
 
 
@@ -57,7 +50,7 @@ class _Read:
 
     batch: Batch
     held_ids: list[int]
-    version: int | None = None  # of the cursor that a read ahead is true of, once that is known
+    version: int | None = None  # for a read ahead: the cursor's version at which it may be used
 
     @cached_property
     def ids(self) -> list[range]:
@@ -166,12 +159,9 @@ class CursorStore(Store):
             self.conn.run(self.queries["hold_rows"], ids=integers(stopped))
         held = read.held_ids + stopped
         is_whole = batch.all_acknowledged and not stops
-        if (
-            passed := read.ids
-            if is_whole
-            else id_ranges(sorted([row.order for row in batch.acknowledged] + held))
-        ):
-            # Any published row will do as the last, and a held one will not: an operator may yet change it.
+        passed = read.ids if is_whole else id_ranges(sorted([row.order for row in batch.acknowledged] + held))
+        if passed:
+            # The check of the sequence goes by a published row, since an operator may yet change a held one.
             last = batch.acknowledged[-1].order if batch.acknowledged else BOTTOM
             values = {"passed": _multirange(passed), "last": last, "held": bool(held)}
             values |= {"published": len(batch.acknowledged), "version": state.version}

@@ -10,7 +10,7 @@ from psycopg import sql
 
 from relay.errors import ConfigError
 from relay.outbox.batch import Address, Batch, Row, Stop, make_row
-from relay.outbox.store.base import Fragments, Store
+from relay.outbox.store.base import PUBLISHER_RIGHTS, Fragments, Store
 from relay.outbox.store.floors import BacklogFloors, Floors, FloorState
 from relay.outbox.store.mapping import LANES
 from relay.outbox.store.rehearsal import LostConnections, Rehearsal
@@ -20,19 +20,10 @@ from relay.postgres.catalog import index_is_valid
 from relay.postgres.migrations import index_name
 from relay.postgres.pipeline import Statement
 from relay.postgres.queries import Queries, compose, fragment
-from relay.postgres.rights import ALL, Right, rights_on
+from relay.postgres.rights import Right, rights_on
 
 # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
 BACKLOG_LANES = 4
-
-# Locking a row takes the right to update it.
-_OWN_TABLES = {
-    "migrations": "SELECT",
-    "outboxes": "SELECT UPDATE",
-    "lanes": "SELECT UPDATE",
-    "pins": "SELECT INSERT UPDATE",
-    "outbox_holds": ALL,
-}
 
 
 class LaneStore(Store):
@@ -128,7 +119,7 @@ class LaneStore(Store):
 
     def rights(self) -> Iterator[Right]:
         mapping, table, deletes = self.mapping, self.mapping.table, not self.keeps_published_rows
-        yield from rights_on(self.settings.database.schema_name, _OWN_TABLES)
+        yield from rights_on(self.settings.database.schema_name, PUBLISHER_RIGHTS)
         yield Right(table.schema, table.name, "SELECT")
         for column in [mapping.columns["id"]] if deletes else mapping.marker.published:
             yield Right(table.schema, table.name, "UPDATE", column.name)
