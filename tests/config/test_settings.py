@@ -116,7 +116,10 @@ def test_a_duration_that_is_ambiguous_or_none_is_refused(text):
         ('database.password = "hunter2"', "Did you mean database.password_file?"),
         ('database = "postgresql://app:hunter2@db"', "Write it as [database]"),
         ('[[sinks]]\nname = "view"', "Write it as [sinks]"),
-        ('outbox.after_publish = "Remove"', "outbox.after_publish: Input should be 'mark' or 'delete'"),
+        (
+            'outbox.after_publish = "Remove"',
+            "outbox.after_publish: Input should be 'mark', 'delete' or 'leave'",
+        ),
         ("outbox.retention = 7", "outbox.retention: write the unit too"),
         ('sinks.view.topics = "a b"', "'a b' is not allowed"),
         ('sinks."my view".topics = "a"', "a sink's name has letters"),

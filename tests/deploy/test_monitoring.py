@@ -28,6 +28,11 @@ OVERLAYS = {each["name"]: each["expr"] for each in BOARD["annotations"]["list"]}
 MOVED_ELSEWHERE = {
     "relay_outbox_foreign_deletes",
     "relay_outbox_hidden_rows",
+    "relay_outbox_sequence_went_back",
+    "relay_outbox_owner",
+    "relay_outbox_transactions_stopped",
+    "relay_outbox_aborts_total",
+    "relay_outbox_fenced_total",
     "relay_sink_skipped_records",
     "relay_sink_id_collisions_total",
     "relay_sink_waiting_aggregates",
