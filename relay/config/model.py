@@ -118,6 +118,7 @@ class OutboxSettings(Section):
     key_format: KeyFormat = "plain"
     source: str | None = None
     after_publish: Literal["mark", "delete", "leave"] = "mark"
+    transactional: bool = False
     partitions: Literal["pinned", "follow"] = "pinned"
     retention: Retention | None = None
     batch_size: BatchSize = 4000

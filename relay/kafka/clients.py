@@ -40,7 +40,7 @@ _RESERVED: dict[str, tuple[str, tuple[str, ...]]] = {
             (),
         ),
         ("acknowledgements could not be checked", "delivery.report.only.error", ("false",)),
-        ("the publisher does not use Kafka transactions", "transactional.id", ()),
+        ("publishers would fence each other; set outbox.transactional", "transactional.id", ()),
         ("keys are placed as Java's client places them", "partitioner", ("murmur2_random", "murmur2")),
         ("offsets are committed with the effects", "enable.auto.commit auto.commit.enable", ("false",)),
         ("offsets are committed with the effects", "enable.auto.offset.store", ("false",)),

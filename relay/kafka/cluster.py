@@ -166,15 +166,18 @@ class Cluster:
     ) -> dict[Partition, int]:
         return self.offsets(partitions, OffsetSpec.latest(), committed=committed)
 
-    def group_offsets(self, group: str, partitions: Collection[Partition]) -> dict[Partition, TopicPartition]:
-        """A group's committed offsets.
+    def group_offsets(
+        self, group: str, partitions: Collection[Partition], *, stable: bool = False
+    ) -> dict[Partition, TopicPartition]:
+        """A group's committed offsets. With `stable`, it waits for any transaction that may still change them.
 
         Reads them with a consumer that never joins, because an admin client could abort the process: see
         relay.kafka.coordinator.
         """
         if not partitions:
             return {}
-        required = {"group.id": group, "enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+        isolation = "read_committed" if stable else "read_uncommitted"
+        required = {"group.id": group, "enable.auto.commit": False, "isolation.level": isolation}
         with closing(build_client(Consumer, self._settings, required)) as consumer:
             try:
                 found = consumer.committed([TopicPartition(*p) for p in partitions], self.timeout)

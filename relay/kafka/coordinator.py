@@ -35,19 +35,24 @@ def describe(admin: AdminClient, timeout: float, groups: list[str]) -> dict[str,
     return described
 
 
-def describe_with_offsets(admin: AdminClient, timeout: float, groups: list[str]) -> list[object]:
+def offsets(admin: AdminClient, timeout: float, groups: list[str]) -> dict[str, object]:
+    """Each group's topics, partitions, offsets and their metadata."""
     futures = {
         name: admin.list_consumer_group_offsets(
             [ConsumerGroupTopicPartitions(name)], request_timeout=timeout
         )[name]
         for name in groups
     }
-    described = describe(admin, timeout, groups)
-    offsets = {
-        name: [(p.topic, p.partition, p.offset) for p in future.result(timeout + 1).topic_partitions]
+    return {
+        name: [
+            (p.topic, p.partition, p.offset, p.metadata) for p in future.result(timeout + 1).topic_partitions
+        ]
         for name, future in futures.items()
     }
-    return [described, offsets]
+
+
+def describe_with_offsets(admin: AdminClient, timeout: float, groups: list[str]) -> list[object]:
+    return [describe(admin, timeout, groups), offsets(admin, timeout, groups)]
 
 
 def commit(admin: AdminClient, timeout: float, group: str, offsets: list[list[Any]]) -> list[object]:
@@ -70,7 +75,9 @@ def main() -> None:
         properties["oauth_cb"] = lambda _: tuple(token)
     admin = AdminClient(properties)
     admin.poll(0)
-    calls: dict[str, Any] = {call.__name__: call for call in (describe, describe_with_offsets, commit)}
+    calls: dict[str, Any] = {
+        call.__name__: call for call in (describe, offsets, describe_with_offsets, commit)
+    }
     try:
         reply = {"answer": calls[request["call"]](admin, request["timeout"], **request["arguments"])}
     except (KafkaException, TimeoutError) as error:

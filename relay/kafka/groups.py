@@ -9,6 +9,9 @@ from confluent_kafka.admin import AdminClient
 
 from relay.kafka.cluster import Cluster, Partition
 
+# Transactional publishers keep their batch numbers in groups with this prefix. Those read nothing.
+BATCH_GROUP_PREFIX = "outbox-relay.batches."
+
 _GROUPS_AT_ONCE = 200
 _SETTLED = ("STABLE", "EMPTY", "DEAD")
 
@@ -38,11 +41,15 @@ class GroupProgress:
 
 
 def group_names(cluster: Cluster) -> list[str]:
+    """Every group that may read a topic."""
+
     def request(admin: AdminClient) -> list[str]:
         listing = cluster.answer(admin.list_consumer_groups(request_timeout=cluster.timeout))
         if listing.errors:  # a broker that did not answer may have groups of its own
             raise KafkaException(listing.errors[0])
-        return sorted(group.group_id for group in listing.valid)
+        return sorted(
+            group.group_id for group in listing.valid if not group.group_id.startswith(BATCH_GROUP_PREFIX)
+        )
 
     return cluster.ask(request)
 
@@ -60,11 +67,14 @@ def read_groups(
 
 
 def _readers(
-    group: str, described: Mapping[str, Any], committed: list[tuple[str, int, int]], topics: Collection[str]
+    group: str,
+    described: Mapping[str, Any],
+    committed: list[tuple[str, int, int, str]],
+    topics: Collection[str],
 ) -> Iterator[tuple[str, GroupProgress]]:
     for topic in topics:
         assigned = frozenset(number for name, number in described["assigned"] if name == topic)
-        offsets = {number: offset for name, number, offset in committed if name == topic and offset >= 0}
+        offsets = {number: offset for name, number, offset, _ in committed if name == topic and offset >= 0}
         if assigned or offsets:
             rebalancing = described["state"] not in _SETTLED
             yield topic, GroupProgress(group, described["members"], rebalancing, assigned, offsets)

@@ -41,19 +41,26 @@ class ScannedRecord(NamedTuple):
 
 
 def scan(
-    settings: Settings, stretches: Stretches, *, firsts: bool = False, failed: set[Partition] | None = None
+    settings: Settings,
+    stretches: Stretches,
+    *,
+    firsts: bool = False,
+    aborted: bool = False,
+    failed: set[Partition] | None = None,
 ) -> Generator[ScannedRecord, None, None]:
     """Yields the committed records in `stretches`, in order within each partition.
 
-    With `firsts`, yields only the first record of each partition. Raises KafkaUnavailable after 20 s without
-    progress. If `failed` is given, a partition that reports an error or stays silent is added to it instead.
+    With `firsts`, yields only the first record of each partition. With `aborted`, it also yields those of aborted
+    and open transactions. Raises KafkaUnavailable after 20 s without progress.
+    If `failed` is given, a partition that reports an error or stays silent is added to it instead.
     """
     unread = {partition: stretch for partition, stretch in stretches.items() if stretch}
     if not unread:
         return
     # One record batch always comes whole, however small the limit.
     small = {"max.partition.fetch.bytes": 1024, "queued.min.messages": 1} if firsts else {}
-    consumer = build_client(Consumer, settings, _REQUIRED | small)
+    isolation = {"isolation.level": "read_uncommitted"} if aborted else {}
+    consumer = build_client(Consumer, settings, _REQUIRED | small | isolation)
     try:
         consumer.assign([TopicPartition(*partition, stretch.start) for partition, stretch in unread.items()])
         heard, cause = time.monotonic(), "no answer"

@@ -87,6 +87,9 @@ class Batch:
     producer_fault: str | None = None  # the producer failed, through no fault of a topic or a row
     out_of_time: bool = False
 
+    # From settling. False if an acknowledged row has changed since it was read, and so is still unpublished.
+    all_settled: bool = True
+
     def __post_init__(self) -> None:
         self.sendable = self.rows
 

@@ -59,5 +59,5 @@ class BatchSize:
         self.rows = max(len(batch.rows) // 4, 1) if too_slow else min(self.rows * 2, self._most)
 
     def narrow(self, *, to_one: bool) -> None:
-        """After a failed read: shrinks until the row that caused it is left out, or is read alone."""
+        """After a failed read or an abort: shrinks until the row that caused it is left out, or is read alone."""
         self.rows = 1 if to_one else max(self.rows // 4, 1)

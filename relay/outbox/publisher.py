@@ -5,7 +5,7 @@ from functools import partial
 
 from relay.config import OutboxSettings
 from relay.outbox.batch import Batch
-from relay.outbox.delivery import Delivery, UnknownTopics
+from relay.outbox.delivery import BatchAborted, Delivery, UnknownTopics
 from relay.outbox.pacing import BatchSize, Pace
 from relay.outbox.report import report
 from relay.outbox.store import Store, StoreLink, Unreadable
@@ -14,6 +14,7 @@ from relay.postgres.pipeline import Statement
 
 # How many times a batch is rolled back to fetch metadata for new topics. Then it goes without those still unknown.
 _METADATA_FETCHES = 3
+_STANDBY_POLL = 0.05
 
 
 def publish_batch(
@@ -26,9 +27,9 @@ def publish_batch(
 ) -> Batch | None:
     """One transaction, for a worker or for the retrier. Returns None if `claim`, which begins it, found nothing.
 
-    Raises UnknownTopics, having sent nothing, if Kafka must be asked about a topic first.
+    Raises UnknownTopics, having sent nothing, if Kafka must be asked about a topic first. May raise BatchAborted.
     """
-    with store.conn.atomic(None):
+    with delivery.transaction(), store.conn.atomic(None):
         batch = claim()
         if batch is None:
             return None
@@ -37,6 +38,7 @@ def publish_batch(
         with store.reading_ahead(batch, delivery.encode_ahead) as meanwhile:
             delivery.send(batch, probe_timeout, meanwhile)
         store.settle(batch)
+        delivery.commit(store, batch)
     report(store, batch)
     delivery.committed(batch)
     store.committed(batch)
@@ -61,13 +63,21 @@ class Publisher:
         The supervisor takes a normal return as recovery, so after a failure this returns only once both servers
         have answered.
         """
-        if not self._recovering and (wait := self._pace.until_next_poll(self._is_spare)):
-            return wait
-        store = self.link.open()
-        if self._recovering:
+        store, was_recovering = self.link.open(), self._recovering
+        if was_recovering:
             self._delivery.ping()  # no transaction is opened while Kafka is unreachable
             self._recovering, self._snapshot = False, None
-        batch = None if self._pace.idle and self._nothing_has_committed(store) else self._publish(store)
+        if not self._delivery.may_send():
+            self._snapshot = None
+            return _STANDBY_POLL
+        if not was_recovering and (wait := self._pace.until_next_poll(self._is_spare)):
+            return wait
+        try:
+            batch = None if self._pace.idle and self._nothing_has_committed(store) else self._publish(store)
+        except BatchAborted:
+            self._size.narrow(to_one=False)  # leaves less time for a row to change
+            self._snapshot = None
+            return _STANDBY_POLL
         if batch is None:
             self._pace.found_nothing()
             return self._pace.until_next_poll(self._is_spare)

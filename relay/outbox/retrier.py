@@ -16,7 +16,7 @@ from relay.config import Settings
 from relay.errors import KafkaUnavailable, Unavailable
 from relay.kafka.cluster import Partition
 from relay.outbox.batch import Batch
-from relay.outbox.delivery import Delivery, Routes, UnknownTopics
+from relay.outbox.delivery import BatchAborted, Delivery, Routes, UnknownTopics
 from relay.outbox.publisher import publish_batch
 from relay.outbox.store import StoreLink
 from relay.outbox.store.holds import WaitingHold
@@ -61,14 +61,25 @@ class Retrier:
         self._waits: dict[Partition, _Probes] = {}
         self._checked_up_to, self._next_check = b"", 0.0
         self._failed: set[bytes] = set()  # holds whose try raised: each is next tried alone
+        self._stands_by = False
 
     def has_given_up_for_now(self) -> bool:
-        """Whether each destination that events wait for has failed several probes, with Kafka answering."""
+        """Whether each destination that events wait for has failed several probes, with Kafka answering.
+
+        A standby makes no probes.
+        """
+        if self._stands_by:
+            return True
         return bool(self._waits) and all(wait.attempts >= _QUIET_PROBES for wait in self._waits.values())
 
     def step(self) -> float:
         """Probes destinations and retries due holds. A try that fails raises only once the others have run."""
         holds = self.link.open().holds
+        self._stands_by = not self._delivery.may_send()
+        if self._stands_by:
+            self._waits = {}
+            metrics.WAITING.labels(self._settings.outbox.table).set(0)
+            return _IDLE
         if not (self._waits or holds.exist()):
             self._routes.reopen_all_but(())
             self._failed.clear()
@@ -89,7 +100,7 @@ class Retrier:
         until = time.monotonic() + _STEP_TIME
         for destination, wait in sorted(self._waits.items(), key=lambda item: item[1].next_probe):
             if wait.next_probe <= time.monotonic() < until and not self._stopping.is_set():
-                with self._noting(faults):
+                with self._noting(faults), self._delivery.probing(destination):
                     self._probe(destination, wait, waiting[destination])
         until = time.monotonic() + _STEP_TIME
         for lane in random.sample(lanes, len(lanes)):
@@ -162,7 +173,7 @@ class Retrier:
         except UnknownTopics as unknown:
             self._delivery.fetch_metadata(store.conn, unknown.topics)
             return None
-        except psycopg.errors.LockNotAvailable:
+        except (psycopg.errors.LockNotAvailable, BatchAborted):
             return None
         assert batch
         if batch.unavailable:

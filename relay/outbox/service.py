@@ -6,7 +6,8 @@ from threading import Event
 
 from relay.config import Settings
 from relay.kafka.cluster import Cluster
-from relay.outbox.delivery import Delivery, Routes
+from relay.outbox.delivery import Delivery, Ownership, Routes, TransactionalDelivery
+from relay.outbox.owner import RESET, Owner
 from relay.outbox.pacing import Pace
 from relay.outbox.publisher import Publisher
 from relay.outbox.retrier import Retrier
@@ -30,16 +31,26 @@ class OutboxService:
         self.routes = routes = Routes(settings, cluster)
         self.health, pace = SettlementHealth(settings), Pace()
 
-        def sender() -> tuple[StoreLink, Delivery]:
-            delivery = Delivery(settings, routes, self.stopping)
+        ownership = Ownership() if settings.outbox.transactional else None
+
+        def sender(name: str) -> tuple[StoreLink, Delivery]:
+            delivery = (
+                TransactionalDelivery(settings, routes, self.stopping, ownership, name)
+                if ownership
+                else Delivery(settings, routes, self.stopping)
+            )
             return StoreLink(settings, delivery.prepare, self.health), delivery
 
         numbers = range(1, worker_count(settings) + 1)
-        self.workers = [Publisher(number, settings.outbox, *sender(), pace) for number in numbers]
-        self.retrier = Retrier(settings, routes, *sender(), self.stopping)
+        self.workers = [
+            Publisher(number, settings.outbox, *sender(f"worker-{number}"), pace) for number in numbers
+        ]
+        self.retrier = Retrier(settings, routes, *sender("retrier"), self.stopping)
         self.upkeep = StoreUpkeep(settings, routes)
         watch = TopicWatch(routes, self.upkeep, settings.outbox.table)
         self.loops: list[Loop] = [*self.workers, self.retrier, self.upkeep, watch]
+        self.owner = Owner(settings, cluster, ownership) if ownership else None
+        self.loops += [self.owner] if self.owner else []
         self._drain = StoreLink(settings)
         self._drain_began: datetime | None = None
         self._unchanged_holds: object = None
@@ -50,6 +61,8 @@ class OutboxService:
         store.check_mode()
         if store.sequence_went_back():
             return [f"{store.name}: {SEQUENCE_WENT_BACK}: relay {' '.join(RESTART)}"]
+        if self.owner and (owner := store.intents.owner()) and owner.stopped:
+            return [f"{store.name}: {owner.stopped}: relay {' '.join(RESET)}"]
         # Among many parked events some retry is always due, so only those due at the start are waited for.
         self._drain_began = self._drain_began or store.now()
         holds = store.holds_once_drained(self._drain_began)

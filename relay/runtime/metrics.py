@@ -81,6 +81,12 @@ HIDDEN_ROWS = _outbox_gauge("hidden_rows", "Rows that row security hides from th
 SEQUENCE_WENT_BACK = _outbox_gauge(
     "sequence_went_back", "1 while a cursor is stopped because ids are used again."
 )
+OWNER = _outbox_gauge("owner", "1 in the transactional publisher that owns the outbox.")
+TRANSACTIONS_STOPPED = _outbox_gauge(
+    "transactions_stopped", "1 while transactional publishing waits for an operator."
+)
+ABORTS = Counter("relay_outbox_aborts_total", "Kafka transactions that were aborted.", ["outbox"])
+FENCED = Counter("relay_outbox_fenced_total", "Times that this owner was fenced or replaced.", ["outbox"])
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
 PUBLISH_BATCH = Histogram("relay_outbox_batch_events", "Events in a published batch.", "outbox", _EVENTS)
 
@@ -128,6 +134,10 @@ def start_outbox(outbox: str) -> None:
         FOREIGN_DELETES,
         HIDDEN_ROWS,
         SEQUENCE_WENT_BACK,
+        OWNER,
+        TRANSACTIONS_STOPPED,
+        ABORTS,
+        FENCED,
     ):
         metric.labels(outbox)
     for histogram in (PUBLISH_TIME, PUBLISH_BATCH):

@@ -91,7 +91,7 @@ NOT c.stopped AND (
 -- statements that are sent before this has answered.
 SELECT set_config('relay.claimed', (cardinality(ARRAY(
     SELECT lane FROM {schema}.lanes
-    WHERE outbox = {outbox} AND lane = {cursor_lane} AND (SELECT {has_work} FROM {cursor} c)
+    WHERE outbox = {outbox} AND lane = {cursor_lane} + {shift} AND (SELECT {has_work} FROM {cursor} c)
     FOR UPDATE SKIP LOCKED)) > 0)::text, true)::boolean;
 
 -- name: read
@@ -141,6 +141,12 @@ SET version = version + 1, unpublished = unpublished - %(passed)s::int8multirang
         ORDER BY 1 DESC NULLS LAST LIMIT 1)
 WHERE c.outbox = {outbox} AND c.version = %(version)s::bigint
 RETURNING version;
+
+-- name: version
+SELECT version FROM {cursor} c;
+
+-- name: pending_among
+SELECT {order}::bigint, '', {sent_event_id} FROM {table} o WHERE {order} = ANY (%(ids)s::bigint[]) AND {pending};
 
 -- name: hold_rows
 INSERT INTO {schema}.held_rows (outbox, id, hold)

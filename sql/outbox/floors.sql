@@ -39,7 +39,7 @@ SELECT generation, {basis}, floors IS NOT NULL, {floors},
 FROM {schema}.outboxes WHERE outbox = {outbox};
 
 -- name: store_floors
-UPDATE {schema}.outboxes SET generation = generation + 1, floors = %(floors)s::bigint[], floor_basis = %(basis)s
+UPDATE {schema}.outboxes SET generation = generation + 2, floors = %(floors)s::bigint[], floor_basis = %(basis)s
 WHERE outbox = {outbox} AND generation = %(generation)s;
 
 -- name: floor_generation

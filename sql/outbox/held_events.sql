@@ -11,12 +11,12 @@ WITH holds AS MATERIALIZED (
     FROM holds h CROSS JOIN LATERAL (
         SELECT {order} AS id, h.event_id AS own_id, left({event_type}, 1024) AS event_type, {created_at} AS created_at
         FROM {table} o
-        WHERE {lane} = h.lane AND {order} = h.head AND {pending}
+        WHERE {lane} = h.lane - {shift} AND {order} = h.head AND {pending}
           AND left({event_id}, 1024) IS NOT DISTINCT FROM h.event_id OFFSET 0
     ) r
     UNION ALL
     SELECT h.*, false, r.id, r.event_id, r.event_type, r.created_at
-    FROM (SELECT DISTINCT lane FROM holds) l
+    FROM (SELECT DISTINCT lane - {shift} AS lane FROM holds) l
     CROSS JOIN LATERAL (
         SELECT {order} AS id, {hold} AS hold, left({event_id}, 1024) AS event_id,
                left({event_type}, 1024) AS event_type, {created_at} AS created_at
@@ -28,7 +28,7 @@ WITH holds AS MATERIALIZED (
 )
 SELECT 'outbox', outbox, CASE WHEN is_head THEN 'parked' ELSE 'held' END, own_id, event_type, aggregate_id, topic,
        error, attempts, CASE WHEN is_head THEN since ELSE greatest(since, created_at) END, retry_at,
-       CASE WHEN NOT is_head THEN event_id END, hold, id, lane
+       CASE WHEN NOT is_head THEN event_id END, hold, id, lane - {shift}
 FROM matched
 WHERE %(ids)s::text[] IS NULL OR own_id = ANY (%(ids)s::text[])
 ORDER BY head, id;

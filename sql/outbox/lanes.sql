@@ -49,9 +49,8 @@ AND (({address}, {order}) IN (SELECT unnest(ctids), unnest(ids) FROM batch)) IS 
 -- sent before this has answered.
 SELECT set_config('relay.lanes', ARRAY(
     SELECT l.lane
-    FROM {schema}.lanes l
+    FROM (SELECT lane - {shift} AS lane FROM {schema}.lanes WHERE outbox = {outbox}) l
     CROSS JOIN LATERAL (SELECT {order} AS id FROM {table} o WHERE {ready} ORDER BY 1 LIMIT 1) oldest
-    WHERE l.outbox = {outbox}
     ORDER BY oldest.id
     LIMIT %(lanes)s
     FOR UPDATE OF l SKIP LOCKED)::text, true)::int[];
@@ -102,6 +101,11 @@ SELECT count(*) FILTER (WHERE pending IS NOT TRUE), count(*) FILTER (WHERE pendi
 WITH batch AS NOT MATERIALIZED (SELECT %(ctids)s::{addresses} AS ctids, %(ids)s::bigint[] AS ids),
 deleted AS (DELETE FROM {table} o WHERE {is_among} RETURNING 1)
 SELECT count(*), 0 FROM deleted;
+
+-- name: pending_among
+SELECT found.* FROM generate_series(0, {last_lane}) AS l(lane)
+CROSS JOIN LATERAL (SELECT {order}::bigint, {address}, {sent_event_id} FROM {table} o
+                    WHERE {lane} = l.lane AND {pending} AND {order} = ANY (%(ids)s::bigint[]) OFFSET 0) found;
 
 -- name: untouched
 SELECT count(*) FROM unnest(%(ctids)s::{addresses}, %(ids)s::bigint[]) AS wanted(ctid, id)

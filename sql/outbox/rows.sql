@@ -6,7 +6,10 @@ SET LOCAL synchronous_commit = off;
 SET CONSTRAINTS ALL IMMEDIATE;
 
 -- name: lock_lane
-SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s FOR UPDATE;
+SELECT lane FROM {schema}.lanes WHERE outbox = {outbox} AND lane = %(lane)s + {shift} FOR UPDATE;
+
+-- name: lock_lanes
+SELECT FROM {schema}.lanes WHERE outbox = {outbox} ORDER BY lane FOR UPDATE;
 
 -- name: lowest_lane
 SELECT min(lane) FROM {schema}.lanes WHERE outbox = {outbox};

@@ -6,6 +6,10 @@
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SELECT FROM {schema}.lanes WHERE outbox = {outbox} ORDER BY lane FOR UPDATE;
 
+-- name: current_shift
+-- A switch of the store leaves the outbox as transactional as it was.
+(SELECT CASE WHEN transactional THEN {shift} ELSE 0 END FROM {schema}.outboxes WHERE outbox = {outbox});
+
 -- name: id_ranges
 -- The ids of the rows that meet a condition. Runs of ids are found first, so that memory does not grow with the rows.
 (SELECT coalesce(range_agg(int8range(first, last, '[]')), int8multirange())
@@ -26,8 +30,8 @@ WHERE c.outbox = {outbox};
 -- name: to_cursor
 -- Every id that is not known to be done is in the cursor, so a transaction that is still open loses nothing.
 DELETE FROM {schema}.lanes WHERE outbox = {outbox};
-INSERT INTO {schema}.lanes (outbox, lane) VALUES ({outbox}, {cursor_lane}), ({outbox}, {lane});
-UPDATE {schema}.outbox_holds SET lane = {lane} WHERE outbox = {outbox};
+INSERT INTO {schema}.lanes (outbox, lane) VALUES ({outbox}, {cursor_lane} + {shift}), ({outbox}, {lane} + {shift});
+UPDATE {schema}.outbox_holds SET lane = {lane} + {shift} WHERE outbox = {outbox};
 INSERT INTO {schema}.held_rows (outbox, id, hold)
 SELECT {outbox}, {order}, {hold} FROM {table} o
 WHERE EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox}) AND {is_marked_pending} AND {order} IS NOT NULL
@@ -37,7 +41,7 @@ INSERT INTO {schema}.cursors (outbox, unpublished, has_held_rows)
 SELECT {outbox}, {all_ids} - {marked_ids} - coalesce(range_agg(int8range(id, id, '[]')), int8multirange()), count(*) > 0
 FROM {schema}.held_rows WHERE outbox = {outbox};
 {note_last_row};
-UPDATE {schema}.outboxes SET floors = NULL, generation = generation + 1 WHERE outbox = {outbox};
+UPDATE {schema}.outboxes SET floors = NULL, generation = generation + 2 WHERE outbox = {outbox};
 
 -- name: mark_published
 UPDATE {table} o SET {mark} WHERE {is_marked_pending} AND {published};
@@ -54,13 +58,14 @@ WHERE {order} IN (SELECT {order} FROM {backlog_rows} WHERE ({is_marked_pending})
 -- name: to_lanes
 DELETE FROM {table} o WHERE {order} IN (SELECT id FROM {schema}.held_rows WHERE outbox = {outbox} AND hold IS NULL);
 UPDATE {schema}.outbox_holds h
-SET lane = coalesce((SELECT {hashed_lane} FROM {table} o WHERE {order} = h.head LIMIT 1), 0) WHERE h.outbox = {outbox};
+SET lane = coalesce((SELECT {hashed_lane} FROM {table} o WHERE {order} = h.head LIMIT 1), 0) + {shift}
+WHERE h.outbox = {outbox};
 DELETE FROM {schema}.held_rows WHERE outbox = {outbox};
 DELETE FROM {schema}.cursor_gaps WHERE outbox = {outbox};
 DELETE FROM {schema}.cursors WHERE outbox = {outbox};
 DELETE FROM {schema}.lanes WHERE outbox = {outbox};
-INSERT INTO {schema}.lanes (outbox, lane) SELECT {outbox}, generate_series(0, {last_lane});
-UPDATE {schema}.outboxes SET floors = NULL, generation = generation + 1 WHERE outbox = {outbox};
+INSERT INTO {schema}.lanes (outbox, lane) SELECT {outbox}, generate_series(0, {last_lane}) + {shift};
+UPDATE {schema}.outboxes SET floors = NULL, generation = generation + 2 WHERE outbox = {outbox};
 
 -- name: list_history
 SELECT {history_ids}::text;

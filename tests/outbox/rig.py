@@ -8,6 +8,7 @@ from confluent_kafka import KafkaException
 from confluent_kafka.admin import NewPartitions
 
 from relay.config import Settings
+from relay.errors import KafkaUnavailable
 from relay.kafka.cluster import Cluster
 from relay.outbox.pacing import Pace
 from relay.outbox.service import OutboxService
@@ -99,13 +100,28 @@ class Rig:
         service = OutboxService(self.settings, Cluster(self.settings, timeout=30))
         self.routes, self.health = service.routes, service.health
         self.worker, self.retrier, self.upkeep = service.workers[0], service.retrier, service.upkeep
+        self.owner, self.spare = service.owner, service.workers[-1]
 
     @property
     def store(self):
         return self.worker.link.open()
 
+    def take_over(self):
+        """Steps the owner's loop until this publisher has a term."""
+
+        def has_term():
+            try:
+                self.owner.step()
+            except KafkaUnavailable:  # a new cluster's coordinators take a moment
+                self.owner.recover()
+            return self.owner._ownership.term
+
+        return wait_until(has_term)
+
     def step(self):
         """Returns whether it found anything to do."""
+        if self.owner:
+            self.take_over()
         self.worker._pace = Pace()
         self.worker.step()
         return not self.worker._pace.last_empty_poll
@@ -129,3 +145,5 @@ class Rig:
         self.worker.close()
         self.retrier.close()
         self.upkeep.close()
+        if self.owner:
+            self.owner.close()

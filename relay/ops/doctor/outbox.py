@@ -13,7 +13,7 @@ from relay.ops.doctor.proposal import check_mapped_values, propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.ops.doctor.topics import OutboxTopics, PinRow
 from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, Store, deletes, open_store, store_for
-from relay.outbox.store.base import uses_cursor
+from relay.outbox.store.base import find_mode
 from relay.outbox.store.history import History
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.row_security import find_restriction
@@ -84,7 +84,9 @@ def check(
         report.add("error", "index", f"{table} {state}.", MIGRATE)
     [(unlogged, others)] = conn.run(_DOCTOR["table_traits"], oid=table.oid, index=index or "")
     # A switch to a cursor still needs the lane index.
-    is_replaced = indexed if index else usable and uses_cursor(conn, settings, mapping.name)
+    is_replaced = (
+        indexed if index else usable and (mode := find_mode(conn, settings, mapping.name)) and mode.has_cursor
+    )
     for other in others if is_replaced else ():
         problem = (
             f"{other} was built for other settings, and slows every insert. Once no publisher has those:"

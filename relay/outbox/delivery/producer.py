@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter
 from threading import Event
-from typing import Any
+from typing import Any, cast
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
@@ -36,6 +36,8 @@ _REQUIRED = {
 }
 _DEFAULTS = {"retry.backoff.ms": 20, "retry.backoff.max.ms": 250}
 
+# The client raises a fatal error in any of these forms, depending on what it was doing at the time.
+CLIENT_ERRORS: tuple[Any, ...] = (KafkaException, SystemError, KafkaError)
 PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 TIMED_OUT = KafkaError(KafkaError._TIMED_OUT, "no acknowledgement in time")
 UNSENT = KafkaError(KafkaError._PURGE_QUEUE, "not sent")
@@ -47,7 +49,10 @@ class RoundProducer:
 
     def __init__(self, settings: Settings, stopping: Event) -> None:
         self._settings, self._stopping = settings, stopping
+        self._required: dict[str, object] = dict(_REQUIRED)
+        self._defaults: dict[str, object] = dict(_DEFAULTS)
         self._client: Producer | None = None
+        self.last_offsets: dict[Partition, int] = {}  # of the last record that each partition stored
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="flush")
         self._warm: dict[str, tuple[str, int]] = {}
 
@@ -58,7 +63,7 @@ class RoundProducer:
             # goes with the client.
             quiet = {"debug", "log_level"}.isdisjoint(self._settings.kafka.properties)
             self._client = build_client(
-                Producer, self._settings, _REQUIRED, {**_DEFAULTS, "log.queue": quiet}
+                Producer, self._settings, self._required, {**self._defaults, "log.queue": quiet}
             )
         return self._client
 
@@ -66,8 +71,9 @@ class RoundProducer:
         """Drops whatever is unconfirmed. The next client reads its files afresh."""
         client, self._client = self._client, None
         self._warm.clear()
+        self.last_offsets.clear()
         if client is not None:
-            with suppress(KafkaException, SystemError):
+            with suppress(*CLIENT_ERRORS):
                 client.purge(blocking=False)
 
     def is_warm(self, topic: str, info: TopicInfo) -> bool:
@@ -102,7 +108,7 @@ class RoundProducer:
                 self._enqueue(partition, records, partial(_report, reports[partition]))
         except (KafkaException, BufferError) as error:
             # Part of a batch may be queued. None of this round is flushed.
-            refusal = self._fatal_error() or _cause(error)
+            refusal = self._fatal_error() or cause_of(error)
             self.close()
             return dict.fromkeys(batches, UNSENT) | {partition: refusal}
         if failure := self._flush_during(meanwhile, timeout) if meanwhile else self._flush(timeout):
@@ -110,6 +116,7 @@ class RoundProducer:
         verdicts = {p: _verdict(reports[p], len(batches[p]), failure or UNCONFIRMED) for p in batches}
         if failure and all(verdict is not failure for verdict in verdicts.values()):
             return dict.fromkeys(batches, failure)  # or the next round would go to a client without metadata
+        self.last_offsets |= {p: cast(int, reports[p][-1]) for p in batches if verdicts[p] is None}
         return {partition: error for partition, error in verdicts.items() if error is not None}
 
     def _enqueue(self, partition: Partition, records: list[Record], report: Any) -> None:
@@ -143,22 +150,22 @@ class RoundProducer:
                     deadline = min(deadline, time.monotonic() + _STOP_PATIENCE)
                 if time.monotonic() >= deadline:
                     return TIMED_OUT
-        except (KafkaException, SystemError) as error:
-            return _cause(error)
+        except CLIENT_ERRORS as error:
+            return cause_of(error)
         return None
 
     def _fatal_error(self) -> KafkaError | None:
         """`produce` says only that there was one."""
         try:
             self.client.poll(0)
-        except (KafkaException, SystemError) as error:
-            return _cause(error)
+        except CLIENT_ERRORS as error:
+            return cause_of(error)
         return None
 
 
-def _cause(error: Exception) -> KafkaError:
+def cause_of(error: object) -> KafkaError:
     cause = error.__cause__ if isinstance(error, SystemError) else error
-    found = cause.args[0] if isinstance(cause, KafkaException) else None
+    found = cause.args[0] if isinstance(cause, KafkaException) else cause
     return found if isinstance(found, KafkaError) else UNCONFIRMED
 
 

@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from threading import Event
 
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.errors import KafkaUnavailable
+from relay.kafka.cluster import Partition
 from relay.outbox.batch import Batch, Stop
-from relay.outbox.delivery.encoder import Encoder
+from relay.outbox.delivery.encoder import Encoder, Record
 from relay.outbox.delivery.producer import RoundProducer
-from relay.outbox.delivery.rounds import SizeLimits, send_in_rounds
+from relay.outbox.delivery.rounds import Send, SizeLimits, send_in_rounds
 from relay.outbox.delivery.routes import Pin, Routes
 from relay.outbox.store import Store
 from relay.postgres.connection import Connection
@@ -27,8 +29,15 @@ class UnknownTopics(Exception):
         self.topics = topics
 
 
+class BatchAborted(Exception):
+    """Rolls a batch back after its Kafka transaction was aborted. Nothing is wrong, and its rows are read again."""
+
+
 class Delivery:
-    """One thread's way to Kafka, with a producer of its own. `prepare` comes first."""
+    """One thread's way to Kafka, with a producer of its own. `prepare` comes first.
+
+    Here a record counts once it is acknowledged. The methods that do nothing are for `TransactionalDelivery`.
+    """
 
     def __init__(self, settings: Settings, routes: Routes, stopping: Event) -> None:
         self._settings, self._routes = settings, routes
@@ -43,6 +52,18 @@ class Delivery:
 
     def ping(self) -> None:
         self._routes.cluster.ping()
+
+    def may_send(self) -> bool:
+        """False while this publisher stands by."""
+        return True
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Surrounds a batch's transaction in the store."""
+        return nullcontext()
+
+    def probing(self, destination: Partition) -> AbstractContextManager[None]:
+        """Surrounds everything that a probe does."""
+        return nullcontext()
 
     def pins_query(self) -> Statement:
         """Reads the pins of recent batches' topics. The store sends it with its claim, which saves a round trip."""
@@ -113,12 +134,13 @@ class Delivery:
                 stop = Stop("waiting", reason, partition)
                 batch.stops += [(record.row, stop) for record in queues.pop((topic, partition))]
         timeout = probe_timeout or self._settings.outbox.produce_timeout
-        send_in_rounds(
-            queues, partial(self._producer.send, meanwhile=meanwhile), self._limits, timeout, batch
-        )
+        self._send_queues(queues, partial(self._producer.send, meanwhile=meanwhile), timeout, batch)
         batch.acknowledged_at = time.time()
         if batch.all_acknowledged:
             self._routes.saw(batch.partition_counts)
+
+    def commit(self, store: Store, batch: Batch) -> None:
+        """Comes between the batch's settlement and the store's commit."""
 
     def committed(self, batch: Batch) -> None:
         """Closes the destinations that failed. Raises KafkaUnavailable if the producer itself did."""
@@ -130,6 +152,11 @@ class Delivery:
 
     def close(self) -> None:
         self._producer.close()
+
+    def _send_queues(
+        self, queues: dict[Partition, list[Record]], send: Send, timeout: float, batch: Batch
+    ) -> None:
+        send_in_rounds(queues, send, self._limits, timeout, batch)
 
     def _pins(self, conn: Connection, batch: Batch, needed: set[str]) -> dict[str, Pin]:
         """Read under the batch's lock. A repartition takes each lane's lock after its pause, so no batch misses it."""

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import sql
@@ -16,27 +16,30 @@ from relay.errors import ConfigError, Refusal
 from relay.errors.text import describe
 from relay.outbox.batch import Address, Batch
 from relay.outbox.store.holds import HoldCount, Holds
+from relay.outbox.store.intents import LANE_SHIFT, Intent, Intents, checksum
 from relay.outbox.store.mapping import LANES, Mapping, Sequence
 from relay.outbox.store.rows import RowReader, fetch
 from relay.outbox.store.settlement import SettlementHealth
 from relay.outbox.store.unreadable import read_heads
+from relay.postgres.arrays import integers
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.pipeline import Statement
 from relay.postgres.queries import Queries, commas, compose, fragment
-from relay.postgres.rights import ALL, Right
+from relay.postgres.rights import ALL, Right, rights_on
 
 # A row up to this size is read at once. A batch of them is bounded in bytes by its count alone.
 LIGHT_BYTES = 2048
 
 # What every publisher needs in the relay's schema. Locking a row takes the right to update it.
-PUBLISHER_RIGHTS = {
+_PUBLISHER_RIGHTS = {
     "migrations": "SELECT",
     "outboxes": "SELECT UPDATE",
     "lanes": "SELECT UPDATE",
     "pins": "SELECT INSERT UPDATE",
     "outbox_holds": ALL,
 }
+_TRANSACTIONAL_RIGHTS = {"owners": "SELECT UPDATE", "intents": ALL}
 
 _BACKLOG_SAMPLE = 500
 _HELD_SAMPLE = 20_000
@@ -53,6 +56,13 @@ class Backlog:
     parked: int
     held: int
     parked_age: float
+
+
+class Mode(NamedTuple):
+    """What `relay migrate` has set an outbox up for."""
+
+    has_cursor: bool
+    is_transactional: bool
 
 
 class Store(ABC):
@@ -86,8 +96,16 @@ class Store(ABC):
             raise self._unusable(error) from None
 
     def check_mode(self, error: type[ConfigError | Refusal] = Refusal) -> None:
-        """Raises if `relay migrate` has set the outbox up for the other kind of store. Waiting cannot fix that."""
-        if uses_cursor(self.conn, self.settings, self.name) is (not self.has_cursor):
+        """Raises if `relay migrate` has set the outbox up for other settings. Waiting cannot fix that."""
+        mode, wanted = find_mode(self.conn, self.settings, self.name), self.settings.outbox.transactional
+        if mode and mode.is_transactional != wanted:
+            raise error(
+                f"it is {str(wanted).lower()} here, but {self.mapping.table} is set up for publishers "
+                f"{'without' if wanted else 'with'} Kafka transactions.",
+                setting="outbox.transactional",
+                fix="Correct it, or run `relay migrate` with these settings to switch.",
+            )
+        if mode and mode.has_cursor != self.has_cursor:
             theirs = '"mark" or "delete"' if self.has_cursor else '"leave"'
             raise error(
                 f'it is "{self.settings.outbox.after_publish}" here, but {self.mapping.table} is set up for {theirs}.',
@@ -102,6 +120,8 @@ class Store(ABC):
                 self._settle_nothing()
                 self.conn.run(self.rows.queries["lock_lane"], lane=-1)
                 self.holds.open([], {})
+                if self.settings.outbox.transactional:
+                    self.intents.check_writable()
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise self._unusable(error) from None
 
@@ -146,6 +166,25 @@ class Store(ABC):
         self._record(batch)
         if batch.holds or batch.empty_holds:
             self.holds.release(batch.empty_holds + [batch.holds[row.address] for row in batch.acknowledged])
+
+    def settle_committed(self, intent: Intent) -> int:
+        """Settles a batch that Kafka committed before its publisher could. Commits, and returns how many rows.
+
+        The retrier ends the holds that this leaves empty.
+        """
+        with self.conn.atomic(self.begin):
+            self.conn.run(self.rows.queries["lock_lanes"])
+            if not self.intents.finish(intent, "settled"):
+                return 0
+            sent, ids = intent.rows, integers(set(intent.ids))
+            [pending] = fetch(self.conn, Statement(self.queries["pending_among"], {"ids": ids}))
+            rows = [
+                Address(order, ctid)
+                for order, ctid, event_id in pending
+                if (order, checksum(event_id)) in sent
+            ]
+            self._record_published(sorted(rows))
+        return len(rows)
 
     @abstractmethod
     def committed(self, batch: Batch) -> None:
@@ -203,9 +242,14 @@ class Store(ABC):
                 return None
             return holds if holds == self.holds.counts() else None
 
-    @abstractmethod
     def rights(self) -> Iterator[Right]:
         """The least rights of a publisher with these settings."""
+        for_transactions = _TRANSACTIONAL_RIGHTS if self.settings.outbox.transactional else {}
+        yield from rights_on(self.settings.database.schema_name, _PUBLISHER_RIGHTS | for_transactions)
+
+    @cached_property
+    def intents(self) -> Intents:
+        return Intents(self.conn, self.settings, self.name)
 
     @property
     def keeps_published_rows(self) -> bool:
@@ -281,12 +325,16 @@ class Store(ABC):
     def _record(self, batch: Batch) -> None:
         """Records the acknowledged rows as published, and opens the batch's holds."""
 
+    @abstractmethod
+    def _record_published(self, rows: list[Address]) -> None:
+        """Records rows that no claim has read. Raises unless all of them are published afterwards."""
 
-def uses_cursor(conn: Connection, settings: Settings, outbox: str) -> bool | None:
-    """What `relay migrate` has set the outbox up for, going by its lanes. None if it has none."""
+
+def find_mode(conn: Connection, settings: Settings, outbox: str) -> Mode | None:
+    """Goes by the numbers of the outbox's lanes. None if it has none."""
     queries = Queries("outbox/rows", schema=schema_of(settings.database), outbox=sql.Literal(outbox))
     lowest: int | None = conn.value(queries["lowest_lane"])
-    return None if lowest is None else lowest >= LANES
+    return None if lowest is None else Mode(lowest % LANE_SHIFT >= LANES, lowest >= LANE_SHIFT)
 
 
 def shared_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None) -> Fragments:
@@ -298,10 +346,12 @@ def shared_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | 
         "schema": schema_of(settings.database),
         "table": mapping.table.identifier,
         "outbox": sql.Literal(mapping.name),
+        "shift": sql.Literal(LANE_SHIFT if settings.outbox.transactional else 0),
         "hold": mapping.hold,
         "topic": mapping.topic,
         "aggregate_id": mapping.aggregate_id,
         "event_id": mapping.text("event_id"),
+        "sent_event_id": mapping.fields["event_id"],
         "event_id_column": sql.Identifier("o", ids.name) if ids_are_typed else mapping.text("event_id"),
         "event_id_type": ids.type_sql if ids_are_typed else sql.SQL("text"),
         "event_type": mapping.text("event_type"),

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import psycopg
 
 from relay.errors import ConfigError
-from relay.outbox.batch import Batch, Row, make_row
-from relay.outbox.store.base import LIGHT_BYTES, PUBLISHER_RIGHTS, Fragments, Store
+from relay.outbox.batch import Address, Batch, Row, make_row
+from relay.outbox.store.base import LIGHT_BYTES, Fragments, Store
 from relay.outbox.store.cursor_sql import CURSOR_LANE, HOLDS_LANE, cursor_fragments, require_fit
 from relay.outbox.store.gaps import Gaps
 from relay.outbox.store.horizon import BOTTOM
@@ -28,7 +28,7 @@ SEQUENCE_WENT_BACK = (
 RESTART = ("baseline", "--restart", "--execute")
 
 _STRANDED_INTERVAL = 30.0
-_OWN_TABLES = PUBLISHER_RIGHTS | {
+_OWN_TABLES = {
     "cursors": "SELECT UPDATE",
     "cursor_gaps": ALL,
     "held_rows": "SELECT INSERT DELETE",
@@ -150,9 +150,10 @@ class CursorStore(Store):
         if stops:
             self.holds.open(stops, batch.attempts)
         if self._claimed is None:
-            self.conn.run(
-                self.queries["forget_held_rows"], ids=integers(row.order for row in batch.acknowledged)
-            )
+            ids = {row.order for row in batch.acknowledged}
+            batch.all_settled = self.conn.run(
+                self.queries["forget_held_rows"], ids=integers(ids)
+            ).rowcount == len(ids)
             return
         read, state = self._claimed
         if stopped := [row.order for row, _ in stops]:
@@ -171,6 +172,17 @@ class CursorStore(Store):
         # After the rows above have joined their holds, which may be among the released ones.
         if state.has_released_rows:
             self.conn.run(self.queries["take_back_released"], limit=self.settings.outbox.batch_size)
+
+    def _record_published(self, rows: list[Address]) -> None:
+        if ids := [row.order for row in rows]:
+            self.conn.run(self.queries["forget_held_rows"], ids=integers(ids))
+            values = {
+                "passed": _multirange(id_ranges(ids)),
+                "last": ids[-1],
+                "held": False,
+                "published": len(ids),
+            }
+            self.conn.run(self.queries["advance"], **values, version=self.conn.value(self.queries["version"]))
 
     def committed(self, batch: Batch) -> None:
         self._claimed = None
@@ -215,6 +227,7 @@ class CursorStore(Store):
 
     def rights(self) -> Iterator[Right]:
         table = self.mapping.table
+        yield from super().rights()
         yield from rights_on(self.settings.database.schema_name, _OWN_TABLES)
         yield Right(table.schema, table.name, "SELECT")
         if self.settings.outbox.retention:

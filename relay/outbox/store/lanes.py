@@ -10,17 +10,17 @@ from psycopg import sql
 
 from relay.errors import ConfigError
 from relay.outbox.batch import Address, Batch, Row, Stop, make_row
-from relay.outbox.store.base import PUBLISHER_RIGHTS, Fragments, Store
+from relay.outbox.store.base import Fragments, Store
 from relay.outbox.store.floors import BacklogFloors, Floors, FloorState
 from relay.outbox.store.mapping import LANES
 from relay.outbox.store.rehearsal import LostConnections, Rehearsal
 from relay.outbox.store.rows import address_columns
-from relay.outbox.store.settlement import Settlement
+from relay.outbox.store.settlement import Settlement, Unsettled
 from relay.postgres.catalog import index_is_valid
 from relay.postgres.migrations import index_name
 from relay.postgres.pipeline import Statement
 from relay.postgres.queries import Queries, compose, fragment
-from relay.postgres.rights import Right, rights_on
+from relay.postgres.rights import Right
 
 # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
 BACKLOG_LANES = 4
@@ -33,7 +33,6 @@ class LaneStore(Store):
 
     _on_backlog = False
     _floor_state: FloorState | None = None  # from before the batch in hand was read
-    _all_settled = False
 
     @property
     def keeps_published_rows(self) -> bool:
@@ -90,10 +89,9 @@ class LaneStore(Store):
 
     def _record(self, batch: Batch) -> None:
         try:
-            self._all_settled = False
             if batch.acknowledged:
                 started = time.monotonic()
-                self._all_settled = self.settlement.settle(batch.acknowledged)
+                batch.all_settled = self.settlement.settle(batch.acknowledged)
                 self.health.settled(len(batch.acknowledged), time.monotonic() - started)
             if stops := batch.new_holds():
                 self.holds.open(stops, batch.attempts)
@@ -101,14 +99,14 @@ class LaneStore(Store):
             self.health.failed()  # only the batches that follow pay for rehearsals
             raise
 
+    def _record_published(self, rows: list[Address]) -> None:
+        if not self.settlement.settle(rows):
+            raise Unsettled(f"a row of {self.name} changed while it was being settled")
+
     def committed(self, batch: Batch) -> None:
         self._on_backlog = batch.is_full
-        if (
-            self._floor_state
-            and self._all_settled
-            and batch.all_acknowledged
-            and batch.rows[0].lane is not None
-        ):
+        is_whole = batch.rows and batch.all_acknowledged and batch.all_settled
+        if self._floor_state and is_whole and batch.rows[0].lane is not None:
             self.commit_alone(self.backlog_floors.raising(self._floor_state, batch.rows))
 
     def tidy(self) -> bool:
@@ -119,7 +117,7 @@ class LaneStore(Store):
 
     def rights(self) -> Iterator[Right]:
         mapping, table, deletes = self.mapping, self.mapping.table, not self.keeps_published_rows
-        yield from rights_on(self.settings.database.schema_name, PUBLISHER_RIGHTS)
+        yield from super().rights()
         yield Right(table.schema, table.name, "SELECT")
         for column in [mapping.columns["id"]] if deletes else mapping.marker.published:
             yield Right(table.schema, table.name, "UPDATE", column.name)

@@ -16,7 +16,7 @@ _DOUBT_LASTS = 10.0
 
 
 class Unsettled(Unavailable):
-    """A trigger or a policy left a row unpublished, without an error."""
+    """A settlement failed without an error from the server, as when a trigger or a policy keeps a row pending."""
 
 
 class Settlement:
@@ -57,6 +57,9 @@ class SettlementHealth:
 
     def __init__(self, settings: Settings) -> None:
         self._timeout, self._batch_size = settings.database.timeout, settings.outbox.batch_size
+        self._is_transactional = settings.outbox.transactional
+        if self._is_transactional:  # a settlement then runs while the batch's Kafka transaction is open
+            self._timeout = min(self._timeout, settings.outbox.produce_timeout)
         self._failed_at: float | None = None
         self.in_doubt = False  # batches are rehearsed before they are sent
         self.most_rows = self._batch_size
@@ -68,7 +71,14 @@ class SettlementHealth:
         self._failed_at, self.in_doubt = time.monotonic(), True
 
     def settled(self, rows: int, seconds: float) -> None:
-        """After the first failure, batches are sized to settle in a third of the database's timeout."""
+        """After the first failure, batches are sized to settle in a third of the timeout.
+
+        Raises Unsettled if this one took too long for a Kafka transaction.
+        """
+        if self._is_transactional and seconds > self._timeout:
+            raise Unsettled(
+                f"settling {rows:,} row(s) took {seconds:.1f} s, which is more than outbox.produce_timeout"
+            )
         if self._failed_at is None:
             return
         self.seconds_per_row = max(seconds, 1e-6) / rows

@@ -7,12 +7,12 @@ from psycopg import sql
 
 from relay.config import Settings
 from relay.errors import ConfigError
-from relay.outbox.store.base import uses_cursor
+from relay.outbox.store.base import find_mode
 from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import require_fit
 from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.markers import now_as
-from relay.outbox.store.switch import step_to_cursor, steps_to_lanes
+from relay.outbox.store.switch import step_for_transactions, step_to_cursor, steps_to_lanes
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
@@ -48,7 +48,10 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
     function = functions.get(mapping.name) or _free_function_name(mapping, set(functions.values()))
 
     wants_cursor = settings.outbox.after_publish == "leave"
-    has_cursor = conn and mapping.name in functions and uses_cursor(conn, settings, mapping.name)
+    mode = find_mode(conn, settings, mapping.name) if conn and mapping.name in functions else None
+    has_cursor = mode and mode.has_cursor
+    switches = settings.outbox.transactional != bool(mode and mode.is_transactional)
+    for_transactions = [step_for_transactions(settings, mapping)] if switches else []
     building_index = index_steps(conn, mapping.table, "lanes", mapping.index_definition)
     if conn and wants_cursor and not creation:
         require_fit(conn, mapping)
@@ -83,6 +86,7 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
             yield MigrationStep(f"set up the lanes of {mapping.name}", (registration,))
     elif wants_cursor and not has_cursor:
         yield step_to_cursor(settings, mapping, sequence)
+    yield from for_transactions
     body = _emit_body(mapping, schema)
     where = {"schema": settings.database.schema_name, "name": function}
     if not conn or conn.value(queries["function_body"], **where) != body:

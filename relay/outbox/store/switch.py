@@ -1,4 +1,4 @@
-"""The steps of `relay migrate` that move an outbox from lanes to a cursor, or back, with nothing lost or sent again."""
+"""The steps of `relay migrate` that move an outbox between lanes and a cursor, and into or out of transactions."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from relay.errors import ConfigError
 from relay.outbox.store.base import Fragments, shared_fragments
 from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import cursor_fragments
+from relay.outbox.store.intents import intent_fragments
 from relay.outbox.store.mapping import LANES, Mapping, Sequence
 from relay.postgres.migrations import MigrationStep
 from relay.postgres.queries import compose, fragment
@@ -16,6 +17,7 @@ from relay.postgres.queries import compose, fragment
 
 def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None) -> Fragments:
     parts = cursor_fragments(shared_fragments(settings, mapping, sequence), mapping, sequence) | {
+        "shift": fragment("outbox/switch", "current_shift", **intent_fragments(settings, mapping.name)),
         "is_marked_pending": mapping.pending,
         "hashed_lane": mapping.lane,
         "last_lane": sql.Literal(LANES - 1),
@@ -60,3 +62,19 @@ def steps_to_lanes(cursor: CursorStore, building_index: Iterator[MigrationStep])
     unmark = [statement("unmark_pending")] if mapping.marker.pending else []
     last = (parts["take_lanes"], settle, *unmark, statement("to_lanes"))
     yield MigrationStep(f"replaced the cursor of {mapping.name} with lanes", last)
+
+
+def step_for_transactions(settings: Settings, mapping: Mapping) -> MigrationStep:
+    """Turns them on or off, as the settings say."""
+    parts, turns_on = intent_fragments(settings, mapping.name), settings.outbox.transactional
+    if "transactional" not in settings.outbox.model_fields_set:
+        raise ConfigError(
+            f"{mapping.table} is set up for Kafka transactions, and these settings do not say.",
+            setting="outbox.transactional",
+            fix="Set it to true. Or set it to false to switch, or set outbox.enabled = false.",
+        )
+    turning = fragment("outbox/intents", "turn_on" if turns_on else "turn_off", **parts)
+    return MigrationStep(
+        f"set {mapping.name} up for publishers {'with' if turns_on else 'without'} Kafka transactions",
+        (fragment("outbox/switch", "take_lanes", **parts), turning),
+    )
