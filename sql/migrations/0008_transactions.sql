@@ -1,6 +1,7 @@
 -- The state of an outbox with transactional = true. Such an outbox adds 64 to the lane numbers of its lanes and holds,
--- so a publisher without the setting, of any release, finds nothing to claim or retry. The first release raises
--- generation by 1, and later ones by 2: the constraint stops one of those that was left running, and tells it why.
+-- so a publisher without the setting, of any release, finds nothing to claim or retry. It also has a lane 127, since
+-- the first release starts only if it counts 32 lanes. That release raises generation by 1, and later ones by 2: the
+-- constraint stops one that was left running, and tells it why.
 ALTER TABLE {schema}.outboxes
     ADD COLUMN transactional boolean NOT NULL DEFAULT false,
     ADD CONSTRAINT outbox_is_transactional_so_stop_this_publisher CHECK (NOT transactional OR mod(generation, 2) = 0);

@@ -10,11 +10,13 @@ concat_ws('/', (SELECT system_identifier FROM pg_control_system()),
 UPDATE {schema}.outboxes SET transactional = true, generation = generation + 2 + mod(generation, 2) WHERE outbox = {outbox};
 UPDATE {schema}.lanes SET lane = lane + {shift} WHERE outbox = {outbox} AND lane < {shift};
 UPDATE {schema}.outbox_holds SET lane = lane + {shift} WHERE outbox = {outbox} AND lane < {shift};
+INSERT INTO {schema}.lanes (outbox, lane) VALUES ({outbox}, {extra_lane}) ON CONFLICT DO NOTHING;
 INSERT INTO {schema}.owners (outbox, home) VALUES ({outbox}, {home}) ON CONFLICT DO NOTHING;
 
 -- name: turn_off
 -- The rows of an open intent are still unpublished, so at worst they are sent again.
 UPDATE {schema}.outboxes SET transactional = false WHERE outbox = {outbox};
+DELETE FROM {schema}.lanes WHERE outbox = {outbox} AND lane = {extra_lane};
 UPDATE {schema}.lanes SET lane = lane - {shift} WHERE outbox = {outbox} AND lane >= {shift};
 UPDATE {schema}.outbox_holds SET lane = lane - {shift} WHERE outbox = {outbox} AND lane >= {shift};
 DELETE FROM {schema}.owners WHERE outbox = {outbox};

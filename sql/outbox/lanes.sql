@@ -143,7 +143,7 @@ WHERE (SELECT h.state = 'parked' AND h.head <> oldest.id FROM {schema}.outbox_ho
        WHERE h.outbox = {outbox} AND h.hold = oldest.hold);
 
 -- name: is_registered
-SELECT count(*) = {last_lane} + 1 FROM {schema}.lanes WHERE outbox = {outbox};
+SELECT count(*) = {last_lane} + 1 FROM {schema}.lanes WHERE outbox = {outbox} AND lane - {shift} <= {last_lane};
 
 -- name: has_unordered_rows
 SELECT EXISTS (SELECT FROM generate_series(0, {last_lane}) AS l(lane)

@@ -29,7 +29,7 @@ WHERE c.outbox = {outbox};
 
 -- name: to_cursor
 -- Every id that is not known to be done is in the cursor, so a transaction that is still open loses nothing.
-DELETE FROM {schema}.lanes WHERE outbox = {outbox};
+DELETE FROM {schema}.lanes WHERE outbox = {outbox} AND lane <> {extra_lane};
 INSERT INTO {schema}.lanes (outbox, lane) VALUES ({outbox}, {cursor_lane} + {shift}), ({outbox}, {lane} + {shift});
 UPDATE {schema}.outbox_holds SET lane = {lane} + {shift} WHERE outbox = {outbox};
 INSERT INTO {schema}.held_rows (outbox, id, hold)
@@ -63,7 +63,7 @@ WHERE h.outbox = {outbox};
 DELETE FROM {schema}.held_rows WHERE outbox = {outbox};
 DELETE FROM {schema}.cursor_gaps WHERE outbox = {outbox};
 DELETE FROM {schema}.cursors WHERE outbox = {outbox};
-DELETE FROM {schema}.lanes WHERE outbox = {outbox};
+DELETE FROM {schema}.lanes WHERE outbox = {outbox} AND lane <> {extra_lane};
 INSERT INTO {schema}.lanes (outbox, lane) SELECT {outbox}, generate_series(0, {last_lane}) + {shift};
 UPDATE {schema}.outboxes SET floors = NULL, generation = generation + 2 WHERE outbox = {outbox};
 

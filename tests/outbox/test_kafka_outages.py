@@ -1,6 +1,7 @@
 """Kafka is down, silent, short of a broker or refusing. The publisher stays up, blames nothing, and resumes."""
 
 import contextlib
+import time
 
 import pytest
 from confluent_kafka import KafkaException, Producer
@@ -46,6 +47,8 @@ def kafka():
     properties = {
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "allow.everyone.if.no.acl.found": True,
+        "transactional.id.expiration.ms": 10_000,
+        "transaction.remove.expired.transaction.cleanup.interval.ms": 500,
     }
     kafka = Kafka(2, properties, advertise=lambda port: proxies.append(Proxy(port)) or proxies[-1].port)
     first, second = kafka.brokers
@@ -103,6 +106,10 @@ def denied(cluster, kind, name, *operations):
             deleted.result(60)
 
 
+def switch(relay, database, transactional):
+    relay.run("migrate", database=database, settings={"outbox": {"transactional": transactional}})
+
+
 def start(relay, database, topic, **outbox):
     return relay.start(
         "publish", database=database, settings={"outbox": {"topic": topic, "produce_timeout": 2} | outbox}
@@ -156,10 +163,14 @@ def test_a_broker_that_creates_topics_is_asked_to(new_rig, kafka, cluster, datab
     assert database.value("SELECT partitions FROM relay.pins") == 6
 
 
+@pytest.mark.parametrize("transactional", [False, True])
 @pytest.mark.parametrize("operations", [[AclOperation.WRITE], [AclOperation.ALL]], ids=["write", "all"])
-def test_a_forbidden_topic_waits_and_others_flow(new_rig, kafka, cluster, database, operations):
+def test_a_forbidden_topic_waits_and_others_flow(
+    relay, new_rig, kafka, cluster, database, operations, transactional
+):
     topic, forbidden = cluster.create(), create_on(cluster, [[1]])
-    rig = new_rig(database, kafka.bootstrap, topic=topic)
+    switch(relay, database, transactional)
+    rig = new_rig(database, kafka.bootstrap, topic=topic, transactional=transactional)
     with denied(cluster, ResourceType.TOPIC, forbidden, *operations):
         wait_until(lambda: not may_write(kafka, forbidden))
         for name in ("f1", "f2"):
@@ -168,7 +179,62 @@ def test_a_forbidden_topic_waits_and_others_flow(new_rig, kafka, cluster, databa
         rig.run_until(lambda: len(pending(database)) == 2 and holds(database) == {"f1": "waiting"})
         assert "AUTHORIZATION" in database.value("SELECT error FROM relay.outbox_holds")
     rig.run_until(lambda: not pending(database))
-    assert ids(cluster.read(forbidden), "A") == ["f1", "f2"]
+    wait_until(lambda: ids(cluster.read(forbidden), "A") == ["f1", "f2"])
+    assert len(cluster.read(topic)) == 50
+
+
+def test_a_topic_that_may_not_be_read_takes_no_batch_number(relay, new_rig, kafka, cluster, database):
+    topic, unreadable = cluster.create(), create_on(cluster, [[1]])
+    switch(relay, database, True)
+    rig = new_rig(database, kafka.bootstrap, topic=topic, transactional=True)
+    with denied(cluster, ResourceType.TOPIC, unreadable, AclOperation.READ):
+        number = 0
+
+        def waits():
+            nonlocal number
+            insert(database, "A", f"u{(number := number + 1)}", topic=unreadable)
+            rig.publish()
+            return holds(database)
+
+        wait_until(waits)  # for every broker to have the rule
+        assert "Read right" in database.value("SELECT error FROM relay.outbox_holds")
+        insert_many(database, 50)
+        rig.run_until(lambda: pending(database) == [f"u{number}"])
+    rig.run_until(lambda: not pending(database))
+    wait_until(lambda: len(cluster.read(unreadable)) == number and len(cluster.read(topic)) == 50)
+
+
+@pytest.mark.long
+def test_the_first_batch_after_a_transactional_id_has_expired_goes_once(relay, kafka, cluster, database):
+    topic = cluster.create()
+    switch(relay, database, True)
+    publisher = start(relay, database, topic, transactional=True, workers=1)
+    insert(database, "A", "before")
+    publisher.wait_for(lambda: not pending(database))
+    since = time.time()
+    publisher.wait_for(
+        lambda: publisher.metric("relay_last_cycle_timestamp_seconds", loop="publisher-1") > since + 12
+    )
+    insert(database, "A", "after")
+    publisher.wait_for(lambda: len(cluster.read(topic)) > 1 and not pending(database))
+    assert [record.header("id") for record in cluster.read(topic)] == ["before", "after"]
+    assert publisher.metric("relay_outbox_aborts_total") == 1
+
+
+def test_an_owner_that_cannot_reach_kafka_makes_way(relay, kafka, cluster, database):
+    topic = create_on(cluster, [[1]])
+    switch(relay, database, True)
+    owner = start(relay, database, topic, transactional=True)
+    owner.wait_for_log("took_over")
+    settings = {
+        "kafka": {"brokers": kafka.listener("INTERNAL")},
+        "outbox": {"topic": topic, "transactional": True},
+    }
+    standby = relay.start("publish", database=database, settings=settings)
+    standby.wait_for_log("standing_by")
+    each_link(kafka, Proxy.cut)
+    insert_many(database, 20)
+    standby.wait_for(lambda: len(cluster.read(topic)) == 20 and not pending(database))
 
 
 def may_write(kafka, topic):
@@ -209,12 +275,14 @@ def test_a_fatal_producer_error_is_an_outage(relay, kafka, cluster, database):
     assert_in_outbox_order(records)
 
 
+@pytest.mark.parametrize("transactional", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_partitions_without_a_leader_or_enough_replicas_leave_the_others_flowing(
-    relay, kafka, cluster, database
+    relay, kafka, cluster, database, transactional
 ):
     leaderless = create_on(cluster, [[1], [2], [1]])
     short = create_on(cluster, [[1, 2]], **{"min.insync.replicas": "2"})
-    publisher = start(relay, database, leaderless)
+    switch(relay, database, transactional)
+    publisher = start(relay, database, leaderless, transactional=transactional)
 
     def write():
         for topic in (leaderless, short):
@@ -222,7 +290,8 @@ def test_partitions_without_a_leader_or_enough_replicas_leave_the_others_flowing
 
     write()
     publisher.wait_for(lambda: not pending(database))
-    share = cluster.end_offsets(leaderless)[1] + 300
+    wait_until(lambda: len(cluster.read(leaderless)) == 300)
+    share = sum(record.partition == 1 for record in cluster.read(leaderless)) + 300
     kafka.brokers[1].stop()
     try:
         for rounds in (1, 2):
@@ -237,7 +306,8 @@ def test_partitions_without_a_leader_or_enough_replicas_leave_the_others_flowing
         kafka.brokers[1].start()
     publisher.wait_for(lambda: not pending(database))
     for topic in (leaderless, short):
+        wait_until(lambda: len(ids(cluster.read(topic))) == 900)  # noqa: B023
         records = cluster.read(topic)
-        assert len(ids(records)) == 900
+        assert len(records) == 900 or not transactional
         assert_in_outbox_order(records)
     assert not publisher.logs("parked")

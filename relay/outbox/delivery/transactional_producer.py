@@ -23,6 +23,8 @@ from relay.outbox.delivery.producer import (
 )
 from relay.runtime import metrics
 
+TOPIC_IS_UNUSABLE = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.UNKNOWN_TOPIC_OR_PART)
+
 _ABORT_TIME = 1.0
 # The coordinator refuses a transaction while it writes the last one's markers, which takes about this long.
 _RETRY_BACKOFF_MS = 2
@@ -109,11 +111,11 @@ class TransactionalProducer(RoundProducer):
                 raise TransactionFailed(error)
         if blamed := {p: error for p, error in errors.items() if error.code() not in _FOLLOW_ON_ERRORS}:
             return blamed
-        if cause.code() != KafkaError.TOPIC_AUTHORIZATION_FAILED:
+        if cause.code() not in TOPIC_IS_UNUSABLE:
             raise TransactionFailed(cause)
         if len(topics) == 1:
             return dict.fromkeys(batches, cause)
-        for topic in topics:  # the client does not say which one is forbidden
+        for topic in topics:  # the client does not say which one it is
             blamed |= self.send({p: batches[p] for p in batches if p[0] == topic}, timeout)
             self.close()
         return blamed

@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from threading import Event
 
-from confluent_kafka import KafkaError
-
 from relay.config import Settings
 from relay.errors import Unavailable
 from relay.kafka.clients import explain
@@ -26,7 +24,11 @@ from relay.outbox.delivery.rounds import Send, send_in_rounds
 from relay.outbox.delivery.routes import Routes
 from relay.outbox.delivery.sender import BatchAborted, Delivery
 from relay.outbox.delivery.term import Ownership, Term, kafka_name
-from relay.outbox.delivery.transactional_producer import TransactionalProducer, TransactionFailed
+from relay.outbox.delivery.transactional_producer import (
+    TOPIC_IS_UNUSABLE,
+    TransactionalProducer,
+    TransactionFailed,
+)
 from relay.outbox.store import Store
 from relay.outbox.store.intents import Intent, Intents, SentRecord, identify
 from relay.postgres.connection import Connection
@@ -36,7 +38,6 @@ from relay.postgres.link import CheckedLink
 _IDS_PER_SENDER = 8
 _MOST_PASSES = 3
 _MOST_SENT_RECORDS = 4
-_TOPIC_IS_UNUSABLE = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.UNKNOWN_TOPIC_OR_PART)
 
 
 class TransactionalDelivery(Delivery):
@@ -176,7 +177,7 @@ class TransactionalDelivery(Delivery):
         try:
             producer.send_number(group, topic, self._number + 1, term.token, timeout)
         except TransactionFailed as failure:
-            if failure.error.code() not in _TOPIC_IS_UNUSABLE:
+            if failure.error.code() not in TOPIC_IS_UNUSABLE:
                 raise
             why = f"topic {topic} refused a batch's number, which takes the Read right: {explain(failure.error)}"
             batch.unavailable[topic, WHOLE_TOPIC] = why

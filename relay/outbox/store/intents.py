@@ -19,8 +19,8 @@ from relay.postgres.migrations import schema_of
 from relay.postgres.pipeline import Statement
 from relay.postgres.queries import Queries, fragment
 
-# Added to the lane numbers that a transactional outbox stores. Migration 0008 says why.
-LANE_SHIFT = 64
+# A transactional outbox shifts the lane numbers that it stores, and has one more lane. Migration 0008 says why.
+LANE_SHIFT, EXTRA_LANE = 64, 127
 
 IntentState = Literal["open", "committed", "settled", "aborted"]
 
@@ -78,7 +78,8 @@ def identify(rows: Sequence[Row]) -> tuple[list[int], bytes]:
 
 def intent_fragments(settings: Settings, outbox: str) -> dict[str, sql.Composable]:
     parts = {"schema": schema_of(settings.database), "outbox": sql.Literal(outbox)}
-    return parts | {"home": fragment("outbox/intents", "home", **parts), "shift": sql.Literal(LANE_SHIFT)}
+    lanes = {"shift": sql.Literal(LANE_SHIFT), "extra_lane": sql.Literal(EXTRA_LANE)}
+    return parts | lanes | {"home": fragment("outbox/intents", "home", **parts)}
 
 
 class Intents:

@@ -9,7 +9,7 @@ from relay.errors import ConfigError
 from relay.outbox.store.base import Fragments, shared_fragments
 from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import cursor_fragments
-from relay.outbox.store.intents import intent_fragments
+from relay.outbox.store.intents import EXTRA_LANE, intent_fragments
 from relay.outbox.store.mapping import LANES, Mapping, Sequence
 from relay.postgres.migrations import MigrationStep
 from relay.postgres.queries import compose, fragment
@@ -18,6 +18,7 @@ from relay.postgres.queries import compose, fragment
 def switch_fragments(settings: Settings, mapping: Mapping, sequence: Sequence | None) -> Fragments:
     parts = cursor_fragments(shared_fragments(settings, mapping, sequence), mapping, sequence) | {
         "shift": fragment("outbox/switch", "current_shift", **intent_fragments(settings, mapping.name)),
+        "extra_lane": sql.Literal(EXTRA_LANE),
         "is_marked_pending": mapping.pending,
         "hashed_lane": mapping.lane,
         "last_lane": sql.Literal(LANES - 1),
