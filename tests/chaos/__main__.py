@@ -12,8 +12,15 @@ from tests.chaos.rig import Rig
 @click.option("--rate", default=1750, show_default=True, help="Events written in a second.")
 @click.option("--sagas", type=int, help="Run this many sagas under the faults instead.")
 @click.option("--leave", is_flag=True, help='Publish with after_publish = "leave".')
-def main(seed, minutes, rate, sagas, leave):
+@click.option("--delete", is_flag=True, help='Publish with after_publish = "delete".')
+@click.option("--transactional", is_flag=True, help="Publish in Kafka transactions. A repeat fails the run.")
+def main(seed, minutes, rate, sagas, leave, delete, transactional):
     """Random faults on three brokers, two databases, three publishers and three sinks, then a verdict."""
+    if leave and delete:
+        raise click.UsageError("--leave and --delete exclude each other.")
+    if sagas and (leave or delete or transactional):
+        raise click.UsageError("--sagas takes none of --leave, --delete and --transactional.")
+    after_publish = "leave" if leave else "delete" if delete else "mark"
     began = time.monotonic()
 
     def say(text):
@@ -24,17 +31,20 @@ def main(seed, minutes, rate, sagas, leave):
 
         raise SystemExit(0 if saga_run.run(sagas, seed) else 1)
     with Rig() as rig:
-        verdict, faults, surprises = orders.run(rig, seed, 60 * minutes, rate, say, leave=leave)
+        verdict, faults, surprises = orders.run(
+            rig, seed, 60 * minutes, rate, say, after_publish=after_publish, transactional=transactional
+        )
     figures = {
         **dict(faults.most_common()),
         "faults in all": faults.total(),
+        **verdict.protocol,
         "events committed": verdict.committed,
         "repeats in the topic": verdict.repeats,
         **verdict.counts(),
         "unexpected errors": len(surprises),
     }
     for label, figure in figures.items():
-        click.echo(f"{label:<28}{figure:>10,}")
+        click.echo(f"{label:<36}{figure:>10,}")
     for line in surprises[:5]:
         click.echo(line)
     for side, event_id, error in verdict.wrongly_parked[:5]:

@@ -15,6 +15,7 @@ import psycopg
 
 MEAN_GAP = 2.5
 AT_ONCE = 3
+BROKER_SUBJECT = "a broker"
 
 _TERMINATE = """
 SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
@@ -28,6 +29,7 @@ class Fault(NamedTuple):
     subject: str  # Two faults with one subject never overlap.
     apply: Callable[[], contextlib.AbstractContextManager]
     longest: float
+    is_possible: Callable[[], bool] = lambda: True
 
 
 def standard_faults(rig, fleet):
@@ -42,7 +44,7 @@ def standard_faults(rig, fleet):
     add("relay SIGTERM", 5, 1, partial(end_daemon, fleet, signal.SIGTERM), daemons)
     # The longest freezes outlast the timeout after which the server takes a publisher's lanes back.
     add("relay SIGSTOP", 15, 12, lambda name: frozen(fleet.daemons[name]), daemons)
-    brokers = [("a broker", broker) for broker in rig.kafka.brokers]
+    brokers = [(BROKER_SUBJECT, broker) for broker in rig.kafka.brokers]
     add("broker SIGKILL", 5, 3, kill_broker, brokers)
     add("broker SIGSTOP", 6, 8, lambda broker: frozen(broker.process), brokers)
     servers = [(f"postgres-{number}", server) for number, server in enumerate(rig.servers)]
@@ -125,7 +127,7 @@ class Injector(contextlib.AbstractContextManager):
         self.wait()
 
     def start(self, fault, seconds):
-        if fault.subject in self._busy:
+        if fault.subject in self._busy or not fault.is_possible():
             return False
         self._say(f"{fault.kind}: {fault.subject}, {seconds:.1f} s")
         self._busy[fault.subject] = self._pool.submit(self._do, fault, seconds)

@@ -6,6 +6,7 @@ from relay.cli import main
 from relay.inbox.apply.blame import Blame
 from relay.inbox.apply.table import Inbox
 from relay.inbox.consumer import member
+from relay.outbox.delivery.outcomes import Outcomes
 from relay.outbox.delivery.producer import RoundProducer
 from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.gaps import Gaps
@@ -77,6 +78,15 @@ def reads_in_two_snapshots():
         return batch
 
     _replace(CursorStore, "claim", claim_and_read_on)
+
+
+def takes_doubt_for_an_abort():
+    """Kafka is not asked for the committed number."""
+    _replace(Outcomes, "was_committed", lambda *_: False)
+
+
+def takes_doubt_for_a_commit():
+    _replace(Outcomes, "was_committed", lambda *_: True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import partial
 import psycopg
 from confluent_kafka import KafkaException, Producer
 
-from tests.chaos import handler, triggers
+from tests.chaos import handler, transactions, triggers
 from tests.chaos.faults import Fault, Injector, standard_faults
 from tests.chaos.rig import Fleet
 from tests.support import checker
@@ -40,6 +40,7 @@ class Verdict:
     topic: checker.Findings
     effects: checker.Findings
     wrongly_parked: list[tuple[str, str, str]]  # the side, the event's id and the error
+    protocol: dict[str, int]  # with transactions, how often each kind of recovery ran
 
     def counts(self):
         kinds = ("lost", "phantom", "doubled", "overtaken")
@@ -55,12 +56,26 @@ class Verdict:
 class Orders(contextlib.ExitStack):
     """`mutant` names a fault of mutants.py that every relay process is to have. `env` is the publishers'.
 
-    With `leave`, the outbox has a cursor, and nothing can go wrong with a mark.
+    With `after_publish="leave"`, the outbox has a cursor, and nothing can go wrong with a mark. With
+    `transactional`, a repeat in the topic counts as doubled.
     """
 
-    def __init__(self, rig, seed=0, rate=1500, mutant=None, env=None, handler_timeout=5, leave=False):
+    def __init__(
+        self,
+        rig,
+        seed=0,
+        rate=1500,
+        mutant=None,
+        env=None,
+        handler_timeout=5,
+        *,
+        after_publish="mark",
+        transactional=False,
+    ):
         super().__init__()
-        self.leave, self.unpublished = leave, IN_THE_CURSOR if leave else "published_at IS NULL"
+        self._mode = {"after_publish": after_publish, "transactional": transactional}
+        self.leave, self.transactional = after_publish == "leave", transactional
+        self.unpublished = IN_THE_CURSOR if self.leave else "published_at IS NULL"
         self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
         self._module = ("tests.chaos.mutants", mutant) if mutant else ()
         self._chance, self._handler_timeout = random.Random(seed), handler_timeout
@@ -72,14 +87,17 @@ class Orders(contextlib.ExitStack):
         self.target.execute(triggers.TARGET)
         self.target.execute(handler.TABLES)
         self.topic = rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
-        outbox = {"topic": self.topic, "after_publish": "leave" if self.leave else "mark"}
+        outbox = {"topic": self.topic, **self._mode}
         self._publishing = {"database": self.source, "settings": {"outbox": outbox}}
         own = {"topics": [self.topic], "python_batch": "tests.chaos.handler:apply"}
         own["handler_timeout"] = self._handler_timeout
         self._sinking = {"database": self.target, "settings": {"sinks": {sink: own}}}
         self._sink = sink
         self.fleet = self.enter_context(Fleet(rig, *self._module))
-        if self.leave:
+        self.transaction_faults = transactions.TransactionFaults(rig, self.fleet, self.source)
+        if self.transactional:
+            self.source.execute(triggers.TRANSACTIONAL_SOURCE)
+        if self.leave or self.transactional:
             assert self.fleet.command("migrate", **self._publishing).wait(SETTLE_SECONDS) == 0
         for number in (1, 2, 3):
             self.fleet.add(f"publisher-{number}", "publish", **self._publishing, env=self._env)
@@ -122,6 +140,7 @@ class Orders(contextlib.ExitStack):
             Fault("late commit", 4, "late commit", self.late_commit, 10),
             Fault("aborted Kafka transaction", 2, "stranger", self.aborted_transaction, 2),
             Fault("long writer", 3, "long writer", partial(self.late_commit, "order-long", burned=100), 20),
+            *(self.transaction_faults.faults() if self.transactional else ()),
         ]
         return [fault for fault in faults if not (self.leave and fault.kind in MARK_FAULTS)]
 
@@ -270,9 +289,10 @@ class Orders(contextlib.ExitStack):
         return Verdict(
             len(committed),
             len(in_topic) - len(set(in_topic)),
-            checker.check(committed, in_topic, allow_repeats=True),
+            checker.check(committed, in_topic, allow_repeats=not self.transactional),
             checker.check(committed, self.target.column("SELECT event_id FROM effects ORDER BY id")),
             self.wrongly_parked(),
+            transactions.count_protocol_steps(self.fleet) if self.transactional else {},
         )
 
     def wrongly_parked(self):
@@ -294,20 +314,26 @@ def _patiently(work):
     return wait_until(attempt, SETTLE_SECONDS, "PostgreSQL")[0]
 
 
-def run(rig, seed, seconds, rate, say=print, *, slow=True, leave=False):
-    """Returns the verdict, the faults that were done, and any error that the relay did not expect."""
+def run(rig, seed, seconds, rate, say=print, *, slow=True, **mode):
+    """Returns the verdict, the faults that were done, and any error that the relay did not expect.
+
+    `mode` is for `Orders`. Whatever is drawn, a transactional run has each of its coordinator and session faults.
+    """
     with (
-        Orders(rig, seed, rate, leave=leave) as orders,
-        Injector(orders.fleet, orders.faults(slow=slow), seed, say) as injector,
+        Orders(rig, seed, rate, **mode) as orders,
+        Injector(orders.fleet, faults := orders.faults(slow=slow), seed, say) as injector,
     ):
         began = time.monotonic()
         repartitions = [Fault("repartition", 0, "the topic", orders.repartition, 0)]
+        aimed = (*transactions.COORDINATOR_FAULTS, *transactions.SESSION_FAULTS)
+        owed = [fault for fault in faults if fault.kind in aimed]
 
         def finished():
             elapsed = time.monotonic() - began
             if repartitions and elapsed > seconds / 3:
                 injector.start(repartitions.pop(), 0)
-            return elapsed > seconds and len(orders.writers.acknowledged) >= rate * seconds
+            owed[:] = [fault for fault in owed if not injector.start(fault, 0.75 * fault.longest)]
+            return not owed and elapsed > seconds and len(orders.writers.acknowledged) >= rate * seconds
 
         injector.run(finished)
         written, applied = len(orders.writers.acknowledged), orders.applied()

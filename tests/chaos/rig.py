@@ -20,6 +20,7 @@ IMPATIENT = {
     "RELAY_RETRY_MAX_BACKOFF": "2",
     **QUICK_SESSIONS,
 }
+_STOPPED = "transactions_stopped"
 _BROKER = {
     "auto.create.topics.enable": False,
     "broker.session.timeout.ms": 4000,
@@ -99,12 +100,15 @@ class Fleet(contextlib.AbstractContextManager):
             for name, daemon in self.daemons.copy().items():
                 status = daemon.returncode
                 assert status in (None, CRASH_STATUS), f"{name} ended by itself:\n{daemon.describe()}"
+                if "publish" in daemon.arguments and _STOPPED in daemon.stderr:
+                    raise AssertionError(f"{name} waits for an operator: {daemon.logs(_STOPPED)}")
                 if status == CRASH_STATUS:
                     self.start(name)
 
     def surprises(self):
-        """Errors that the relay did not know to be an outage or a bad event."""
-        return [line for process in self.relay.processes for line in process.logs(kind="internal")]
+        """Errors that the relay did not know to be an outage or a bad event, and any stop of publishing."""
+        processes = self.relay.processes
+        return [line for each in processes for line in each.logs(kind="internal") + each.logs(_STOPPED)]
 
     def __exit__(self, *_):
         self.relay.close()

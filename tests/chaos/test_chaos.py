@@ -6,7 +6,7 @@ import itertools
 import psycopg
 import pytest
 
-from tests.chaos import faults, orders
+from tests.chaos import faults, orders, transactions
 from tests.chaos.orders import Orders
 from tests.chaos.rig import Rig
 
@@ -23,13 +23,28 @@ def rig():
         yield rig
 
 
-@pytest.mark.parametrize("leave", [False, True], ids=["mark", "leave"])
-def test_random_faults_break_no_guarantee(rig, leave):
-    verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, slow=False, leave=leave)
+@pytest.mark.parametrize("mode", ["mark", "leave"])
+def test_random_faults_break_no_guarantee(rig, mode):
+    verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, slow=False, after_publish=mode)
     assert done["repartition"] == 1
     assert done.total() > 2
     verdict.assert_clean()
     assert surprises == []
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["mark", pytest.param("delete", marks=pytest.mark.long), pytest.param("leave", marks=pytest.mark.long)],
+)
+def test_random_faults_repeat_nothing_with_transactions(rig, mode):
+    verdict, done, surprises = orders.run(
+        rig, seed=1, seconds=20, rate=RATE, slow=False, after_publish=mode, transactional=True
+    )
+    assert done.keys() >= {"repartition", *transactions.COORDINATOR_FAULTS, *transactions.SESSION_FAULTS}
+    assert verdict.protocol["batches resolved as committed"] > 0
+    assert verdict.protocol["batches resolved as aborted"] > 0
+    verdict.assert_clean()
+    assert (verdict.repeats, surprises) == (0, [])
 
 
 def broker_links(scene):
@@ -172,11 +187,30 @@ def commit_between_the_snapshots(scene):
     ],
 )
 def test_the_verdict_catches_a_broken_cursor(rig, mutant, provoke, finding):
-    with Orders(rig, rate=RATE, mutant=mutant, leave=True) as scene:
+    with Orders(rig, rate=RATE, mutant=mutant, after_publish="leave") as scene:
         scene.empty_the_outbox()
         provoke(scene)
         scene.settle()
         assert scene.verdict().counts()[finding] > 0
+
+
+@pytest.mark.parametrize(
+    ("mutant", "moment", "finding"),
+    [
+        ("takes_doubt_for_an_abort", "after", "doubled"),
+        ("takes_doubt_for_a_commit", "before", "lost"),
+        # Each is right at the other moment, so the finding is the mutant's doing, and the moment is exact.
+        pytest.param("takes_doubt_for_an_abort", "before", None, marks=pytest.mark.long),
+        pytest.param("takes_doubt_for_a_commit", "after", None, marks=pytest.mark.long),
+    ],
+)
+def test_the_verdict_catches_a_guess_about_a_batch_in_doubt(rig, mutant, moment, finding):
+    with Orders(rig, rate=RATE, mutant=mutant, transactional=True) as scene:
+        scene.empty_the_outbox()
+        ids = []
+        with scene.transaction_faults.end_session(moment, lambda: ids.extend(scene.write(ORDER))):
+            scene.settle()
+        assert scene.verdict().topic.faults() == ({finding: ids} if finding else {})
 
 
 def test_a_fault_is_mended_when_its_test_fails(rig):

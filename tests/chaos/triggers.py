@@ -28,9 +28,9 @@ BEGIN
     ELSIF NOT EXISTS (SELECT FROM antidotes WHERE event_id = OLD.event_id) THEN
         RAISE SQLSTATE 'XX000';
     END IF;
-    RETURN NEW;
+    RETURN CASE TG_OP WHEN 'DELETE' THEN OLD ELSE NEW END;
 END $$;
-CREATE TRIGGER hinder_row BEFORE UPDATE ON outbox FOR EACH ROW
+CREATE TRIGGER hinder_row BEFORE UPDATE OR DELETE ON outbox FOR EACH ROW
 WHEN (OLD.event_type IN ('slow trigger', 'unmarkable row')) EXECUTE FUNCTION hinder_row();
 
 CREATE FUNCTION hinder_all() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -38,7 +38,7 @@ BEGIN
     PERFORM fail_in_an_outage();
     RETURN NULL;
 END $$;
-CREATE TRIGGER hinder_all BEFORE UPDATE OF published_at ON outbox EXECUTE FUNCTION hinder_all();
+CREATE TRIGGER hinder_all BEFORE UPDATE OF published_at OR DELETE ON outbox EXECUTE FUNCTION hinder_all();
 
 CREATE FUNCTION record_hold() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -47,6 +47,28 @@ BEGIN
 END $$;
 CREATE TRIGGER record_hold AFTER INSERT OR UPDATE ON relay.outbox_holds FOR EACH ROW
 WHEN (NEW.state = 'parked') EXECUTE FUNCTION record_hold()
+"""
+
+# A sender finishes its intent just before its Kafka commit, and commits that just after. A sequence at 1 ends the
+# next session that gets there with a batch of its own. It is a sequence so that the rollback does not set it again.
+TRANSACTIONAL_SOURCE = """
+CREATE SEQUENCE end_session_before MINVALUE 0;
+CREATE SEQUENCE end_session_after MINVALUE 0;
+CREATE FUNCTION end_session() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF TG_WHEN = 'BEFORE' THEN
+        SET CONSTRAINTS relay.end_session_after DEFERRED;  -- the publisher has made them all immediate
+    END IF;
+    IF pg_sequence_last_value(TG_NAME::text::regclass) = 1 AND NEW.token = (SELECT token FROM relay.owners) THEN
+        PERFORM setval(TG_NAME::text::regclass, 0);
+        PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(60);
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER end_session_before BEFORE UPDATE ON relay.intents
+FOR EACH ROW WHEN (NEW.state = 'settled') EXECUTE FUNCTION end_session();
+CREATE CONSTRAINT TRIGGER end_session_after AFTER UPDATE ON relay.intents
+INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.state = 'settled') EXECUTE FUNCTION end_session()
 """
 
 # Deferred, because a sink opens a hold before it stores the hold's events.
