@@ -24,6 +24,7 @@ _COMMANDS = {
     "parked": "parked:parked",
     "offsets": "offsets:offsets",
     "topic": "topic:topic",
+    "transactions": "transactions:transactions",
     "baseline": "baseline:baseline",
     "replay": "replay:replay",
     "trace": "trace:trace",

@@ -61,14 +61,16 @@ def _opened(
 def show(name: str, topics: tuple[str, ...], as_json: bool) -> None:
     """Show each partition's offsets, in the database and in Kafka, and its lag."""
     with _opened(name, topics) as (store, parts, problems):
-        members = store.members()
+        members, lags = store.members(), store.lags(parts)
     if as_json:
-        partitions = [{**asdict(part), "lag": part.lag} for part in parts]
+        partitions = [{**asdict(part), "lag": lags.get(part.key)} for part in parts]
         group = {"sink": name, "group": store.group, "members": members}
         say_json({**group, "partitions": partitions, "problems": problems})
     else:
         headings = ["Topic", "Partition", "Stored", "Committed", "Earliest", "Latest", "Lag", "Note"]
-        rows = [(*p.key, p.stored, p.committed, p.earliest, p.latest, p.lag, _note(p)) for p in parts]
+        rows = [
+            (*p.key, p.stored, p.committed, p.earliest, p.latest, lags.get(p.key), _note(p)) for p in parts
+        ]
         say_table(headings, rows, f"Sink {name}: group {store.group} has {members} member(s)")
         for problem in problems:
             say(f"Cannot be read: {problem}")

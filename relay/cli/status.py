@@ -76,7 +76,7 @@ def _watch(look: Callable[[], Reading], interval: float, as_json: bool) -> None:
     if as_json or not sys.stdout.isatty():
         while True:
             if as_json:
-                click.echo(json.dumps(_public(*look())))
+                click.echo(json.dumps(_public(*look()), default=datetime.isoformat))
             else:
                 console().print(Group(*_parts(*look()), Text()))
             time.sleep(interval)
@@ -117,6 +117,11 @@ def _tables(now: Status) -> Iterator[RenderableType]:
             ["Outbox", "Backlog", "Oldest", "Parked", "Held", "Waiting aggregates"],
             [(box.name, _count(box.backlog), _age(box.oldest_age, box.backlog), *counts)],
         )
+        if owner := box.owner:
+            yield table(
+                ["Owner", "Since", "Alive"],
+                [(owner.publisher or "none yet", owner.since, "yes" if owner.alive else "no")],
+            )
     if now.pins:
         pins = sorted(now.pins, key=lambda pin: not (pin.mismatch or pin.paused))
         rows = [

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
@@ -31,6 +32,7 @@ Partition = tuple[str, int]
 
 _COORDINATOR = Path(__file__).with_name("coordinator.py")
 _START_TIMEOUT = 5.0  # for an interpreter, on a busy machine
+_TRANSACTION_PATIENCE = 5.0
 
 
 @dataclass(frozen=True)
@@ -220,6 +222,20 @@ def offsets_at(cluster: Cluster, ends: Mapping[Partition, int], moment: datetime
     """The offset of each partition's first record at or after `moment`, or else its end."""
     found = cluster.offsets(ends, OffsetSpec.for_timestamp(max(int(moment.timestamp() * 1000), 0)))
     return {p: end if found[p] < 0 else min(found[p], end) for p, end in ends.items()}
+
+
+def stable_ends(cluster: Cluster, partitions: Collection[Partition]) -> tuple[dict[Partition, int], set[str]]:
+    """End offsets that cover every transaction committed before this call, and the topics in which they may not.
+
+    A commit reaches its partitions a moment after it has returned, and an open transaction hides the records that
+    follow it. So this waits briefly for the transactions that are open now, but not for later ones.
+    """
+    highs = cluster.end_offsets(partitions, committed=False)
+    ends, deadline = cluster.end_offsets(partitions), time.monotonic() + _TRANSACTION_PATIENCE
+    while (unstable := [p for p in partitions if ends[p] < highs[p]]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        ends |= cluster.end_offsets(unstable)
+    return ends, {topic for topic, _ in unstable}
 
 
 def read_config(cluster: Cluster, kind: ResourceType, name: str) -> dict[str, str]:

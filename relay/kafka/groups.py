@@ -1,6 +1,6 @@
 """The consumer groups that read a topic, as Kafka knows them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,9 @@ class GroupProgress:
     assigned: frozenset[int]
     offsets: Mapping[int, int]
 
-    def behind(self, starts: Mapping[Partition, int], ends: Mapping[Partition, int]) -> int:
-        """The group's lag up to `ends`. Records that retention has deleted do not count."""
-        return sum(max(end - max(self.offsets.get(p[1], 0), starts[p]), 0) for p, end in ends.items())
+    def offsets_in(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        """Where the group resumes in these partitions of the topic: at 0 if it has committed nothing."""
+        return {partition: self.offsets.get(partition[1], 0) for partition in partitions}
 
     def has_taken_up(self, partitions: int) -> bool:
         """Whether the group has noticed all the partitions, or has none assigned.

@@ -47,12 +47,14 @@ def scan(
     firsts: bool = False,
     aborted: bool = False,
     failed: set[Partition] | None = None,
+    patience: float = _SILENCE,
 ) -> Generator[ScannedRecord, None, None]:
     """Yields the committed records in `stretches`, in order within each partition.
 
     With `firsts`, yields only the first record of each partition. With `aborted`, it also yields those of aborted
-    and open transactions. Raises KafkaUnavailable after 20 s without progress.
-    If `failed` is given, a partition that reports an error or stays silent is added to it instead.
+    and open transactions. Raises KafkaUnavailable after `patience` seconds without progress.
+    If `failed` is given, a partition that reports an error or stays silent is added to it instead, and so is one
+    that ends before its stretch does, as it does at an open transaction.
     """
     unread = {partition: stretch for partition, stretch in stretches.items() if stretch}
     if not unread:
@@ -65,7 +67,7 @@ def scan(
         consumer.assign([TopicPartition(*partition, stretch.start) for partition, stretch in unread.items()])
         heard, cause = time.monotonic(), "no answer"
         while unread:
-            if time.monotonic() - heard > _SILENCE:
+            if time.monotonic() - heard > patience:
                 if failed is not None:
                     failed.update(unread)
                     return
@@ -82,6 +84,8 @@ def scan(
                 elif stretch := unread.get(partition):
                     if not error and offset in stretch:
                         yield _read(message, partition, offset)
+                    if error and offset < stretch.stop and failed is not None:
+                        failed.add(partition)
                     if error or offset + 1 >= stretch.stop or (firsts and offset in stretch):
                         consumer.pause([TopicPartition(*partition)])
                         del unread[partition]

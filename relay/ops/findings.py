@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from relay.ops.database import RelayDatabase
 from relay.ops.skipped import explain_skipped
 from relay.ops.status import SinkStatus, Status, StoppedAggregates
+from relay.outbox.owner import RESET
 from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, deletes
 
 
@@ -24,11 +25,14 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
     for missed in status.unreached:
         yield StatusFinding("unreachable", missed.server, missed.error, db.command("doctor"))
     outbox = status.outbox
+    stopped = outbox.owner.stopped if outbox and outbox.owner else None
+    if outbox and stopped:
+        yield StatusFinding("transactions_stopped", f"outbox {outbox.name}", stopped, db.command(*RESET))
     if outbox and outbox.sequence_went_back:
         yield StatusFinding(
             "sequence_went_back", f"outbox {outbox.name}", SEQUENCE_WENT_BACK, db.command(*RESTART)
         )
-    elif outbox and (outbox.oldest_ready_age or 0) > max_age:
+    elif outbox and not stopped and (outbox.oldest_ready_age or 0) > max_age:
         why = f"an event has waited {outbox.oldest_ready_age:,.0f} s, and nothing holds it: "
         if any(missed.server == "kafka" for missed in status.unreached):
             why += "Kafka cannot be reached"

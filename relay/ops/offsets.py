@@ -17,6 +17,7 @@ from relay.inbox.setup import open_inbox
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, partitions_of
 from relay.kafka.groups import members_of
+from relay.kafka.lag import Lag
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
@@ -53,10 +54,6 @@ class PartitionOffsets:
     def key(self) -> Partition:
         return self.topic, self.partition
 
-    @property
-    def lag(self) -> int | None:
-        return None if self.next is None else max(self.latest - max(self.next, self.earliest), 0)
-
 
 Moves = dict[PartitionOffsets, int]
 
@@ -75,6 +72,11 @@ class SinkOffsets:
         """The topics in the sink's settings, or else those in which it has stored offsets."""
         own = self._settings.sinks.get(self._sink)
         return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
+
+    def lags(self, parts: Collection[PartitionOffsets]) -> dict[Partition, int]:
+        """The lag in each of these partitions in which the sink has a place to resume."""
+        lag = Lag(self._settings, {p.key: p.earliest for p in parts}, {p.key: p.latest for p in parts})
+        return lag.of({p.key: p.next for p in parts if p.next is not None})
 
     def read_partitions(self, names: Collection[str]) -> tuple[list[PartitionOffsets], list[str]]:
         """Returns the offsets in each partition of these topics, and an error for each topic that cannot be read."""

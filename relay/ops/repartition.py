@@ -3,12 +3,12 @@
 1. Grow the topic, and wait for its running groups to take up the new partitions. Events still flow.
 2. Commit a pause. Publishers read it under their lanes' locks, so once each lane has been free, none is
    sending to the topic, and its end offsets cover every event that was settled under the old pin.
-3. Wait for every group to reach those offsets, renewing the pause.
+3. Wait for every group to read the committed records below those offsets, renewing the pause.
 4. Switch, under all the lanes' locks, and only if the pause never lapsed.
 """
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -21,8 +21,9 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, RelayError
 from relay.kafka.clients import explain
-from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
+from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
 from relay.kafka.groups import GroupProgress, group_names, read_groups
+from relay.kafka.lag import Lag
 from relay.ops.topics import describe_topics
 from relay.outbox.delivery.routes import Routes
 from relay.postgres import audit
@@ -105,7 +106,7 @@ class Repartition:
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))
             starts = self._wait(lambda: self._cluster.start_offsets(partitions))
-            groups = self._wait_for_groups(lambda reader: reader.behind(starts, ends))
+            groups = self._wait_for_groups(partial(self._behind, Lag(self._settings, starts, ends), ends))
             detail = {
                 "to": self.target,
                 "end_offsets": [ends[partition] for partition in partitions],
@@ -174,6 +175,15 @@ class Repartition:
                     f"Kafka would not grow {self._topic}: {explain(error)}.",
                     fix=f"Have it grown to {self.target} partitions with Kafka's tools, then run this again.",
                 ) from None
+
+    def _behind(self, lag: Lag, ends: Mapping[Partition, int], reader: GroupProgress) -> int:
+        """The group's lag. An open transaction below the ends may yet commit records that the group must read."""
+        self._renew()
+        unread = {p: offset for p, offset in reader.offsets_in(ends).items() if offset < ends[p]}
+        for partition, stable in sorted(self._cluster.end_offsets(unread).items()):
+            if stable < ends[partition]:
+                raise _NotYet(f"an open transaction in partition {partition[1]} to end")
+        return sum(lag.of(unread).values())
 
     def _wait_for_groups(self, behind: Callable[[GroupProgress], int]) -> list[str]:
         """Waits until every group is ready, and returns their names.

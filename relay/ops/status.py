@@ -13,6 +13,7 @@ from relay.kafka.scanner import scan
 from relay.maintenance.database import KnownSink, configured_sinks
 from relay.ops.database import RelayDatabase
 from relay.ops.skipped import Skipped, read_skipped
+from relay.ops.transactions import OwnerStatus, owner_status
 from relay.ops.unreachable import Unreachable, noting_unreachable
 from relay.outbox.store.deletes import Deletes
 from relay.outbox.store.row_security import Restriction, find_restriction
@@ -33,6 +34,7 @@ class OutboxStatus:
     foreign_deletes: int
     row_security: Restriction | None
     sequence_went_back: bool
+    owner: OwnerStatus | None  # None unless it is transactional
 
 
 @dataclass
@@ -194,7 +196,9 @@ def _read_outbox(db: RelayDatabase) -> OutboxStatus | None:
     timed = "created_at" in outbox.mapping.columns
     ages: tuple[float | None, float | None] = (backlog.oldest_age, ready_age) if timed else (None, None)
     counts, went_back = (backlog.parked, backlog.held), outbox.sequence_went_back()
-    return OutboxStatus(outbox.name, backlog.events, *ages, *counts, lost, restriction, went_back)
+    return OutboxStatus(
+        outbox.name, backlog.events, *ages, *counts, lost, restriction, went_back, owner_status(outbox)
+    )
 
 
 def _read_lag(
@@ -231,5 +235,9 @@ def _read_lag(
         unread[partition] = range(end if begins_at_end else max(offset or 0, start), end)
         shown.partitions.append(PartitionStatus(*partition, offset, gap, end, len(unread[partition])))
     shown.lag = sum(map(len, unread.values()))
-    times = [record.timestamp / 1000 for record in scan(db.settings, unread, firsts=True)]
-    shown.oldest_age = max([0, *(time.time() - at for at in times if at > 0)])
+    times = {(r.topic, r.partition): r.timestamp / 1000 for r in scan(db.settings, unread, firsts=True)}
+    shown.oldest_age = max([0, *(time.time() - at for at in times.values() if at > 0)])
+    for part in shown.partitions:
+        if (part.topic, part.partition) not in times:  # only transaction markers and aborted records are left
+            part.lag = 0
+    shown.lag = sum(len(unread[partition]) for partition in times)

@@ -8,6 +8,7 @@ from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster, partitions_of
 from relay.kafka.groups import group_names, read_groups
+from relay.kafka.lag import Lag
 from relay.outbox.delivery.routes import Routes
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import require_migrated
@@ -60,8 +61,8 @@ def describe_topics(
     readers = [found for some in read_groups(cluster, groups, topics) for found in some]
     read = partitions_of({name: topics[name] for name, _ in readers})
     led = [p for p in read if p[1] not in topics[p[0]].leaderless]
-    starts, ends = cluster.start_offsets(led), cluster.end_offsets(led)
+    lags = Lag(settings, cluster.start_offsets(led), cluster.end_offsets(led))
     for name, reader in readers:
-        lag = reader.behind(starts, {p: end for p, end in ends.items() if p[0] == name})
+        lag = sum(lags.of(reader.offsets_in(p for p in led if p[0] == name)).values())
         states[name].groups.append(GroupState(reader.group, reader.members, len(reader.assigned), lag))
     return list(states.values())

@@ -11,7 +11,7 @@ import psycopg
 from relay.config import Settings
 from relay.formats import Converter
 from relay.inbox.consumer.records import Received
-from relay.kafka.cluster import Cluster, Partition, offsets_at, partitions_of
+from relay.kafka.cluster import Cluster, Partition, offsets_at, partitions_of, stable_ends
 from relay.kafka.groups import members_of
 from relay.kafka.partitioner import java_partition
 from relay.maintenance.database import KnownSink
@@ -162,7 +162,11 @@ class Tracer:
         published = [e for e in events if e.outbox and e.outbox.state == "published"]
         topics = self._cluster.describe(named if published else named | others)
         partitions = partitions_of(topics)
-        ends = self._cluster.end_offsets(partitions)
+        ends, hidden = stable_ends(self._cluster, partitions)
+        self._trace.notes += [
+            f"A transaction stays open in {name}, and the records after it were not searched."
+            for name in sorted(hidden)
+        ]
         times = [event.created_at for event in events if event.created_at]
         # The outbox has all the events, unless it deletes them.
         complete = (published or by_id) and times and len(times) == len(events)
@@ -185,7 +189,7 @@ class Tracer:
             sent = [e for e in self._events.values() if not e.outbox or e.outbox.state == "published"]
             if self._events and all(event.records for event in sent):
                 break
-        self._searched_whole = self._since is None
+        self._searched_whole = self._since is None and not hidden
 
     def _search(self, stretches: dict[Partition, range], deadline: float) -> bool:
         total, term = sum(map(len, stretches.values())), self._term

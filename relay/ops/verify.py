@@ -1,7 +1,7 @@
 """Reconciles outboxes, topics and sinks in a temporary SQLite file, so that memory stays bounded.
 
 The order of the reads keeps events in flight from looking lost. A row that is marked published was in Kafka
-before the topics' ends are read, and a record below a sink's stored offset was applied before it is looked up.
+before the topics' stable ends are read, and a record below a sink's stored offset was applied before it is looked up.
 """
 
 import sqlite3
@@ -16,7 +16,7 @@ from relay.config import Settings
 from relay.config.values import is_legal_topic
 from relay.errors import RelayError
 from relay.formats import load_format
-from relay.kafka.cluster import Cluster, TopicInfo, compacted, offsets_at, partitions_of
+from relay.kafka.cluster import Cluster, TopicInfo, compacted, offsets_at, partitions_of, stable_ends
 from relay.kafka.scanner import Stretches, scan
 from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
@@ -184,8 +184,8 @@ class Verifier:
         cluster.ping()
         infos = cluster.describe(filter(is_legal_topic, names))
         partitions = partitions_of(infos)
-        highs = cluster.end_offsets(partitions, committed=False)
-        ends, lows = cluster.end_offsets(partitions), cluster.start_offsets(partitions)
+        ends, hidden = stable_ends(cluster, partitions)
+        lows = cluster.start_offsets(partitions)
         starts = offsets_at(cluster, ends, scope.since - CLOCK_SLACK) if scope.since else lows
         stops = offsets_at(cluster, ends, scope.until + CLOCK_SLACK) if scope.until else ends
         self._read_records({p: range(starts[p], stops[p]) for p in partitions})
@@ -197,8 +197,6 @@ class Verifier:
             {p: range(low, ends[p]) for p, low in cluster.start_offsets(partitions).items()}
         )
         compacted_topics = compacted(cluster, [name for name, info in infos.items() if not info.error])
-        # An open transaction of another producer hides the records after it.
-        hidden = {topic for topic, number in partitions if ends[topic, number] < highs[topic, number]}
         for name, info in infos.items():
             if info.error and not info.missing:
                 self._report.unreached.append(Unreachable(f"topic {name}", info.error))
@@ -207,6 +205,10 @@ class Verifier:
         self._add("topic", [(name, None, False, True) for name in names - infos.keys()])
         self._report.notes += [
             f"{name} is compacted, so its losses and order cannot be judged." for name in compacted_topics
+        ]
+        self._report.notes += [
+            f"A transaction stays open in {name} and hides later records, so its losses cannot be judged."
+            for name in sorted(hidden)
         ]
         return infos
 

@@ -13,6 +13,7 @@ from relay.cli import main
         (["verify", "--since", "9" * 30 + "d"], "write a time"),
         (["verify", "--until", "7"], "write a time"),
         (["trace", "not-utf8-\udcff"], "can't encode"),
+        (["transactions", "reset", "--assume", "lost"], "'lost' is not one of"),
         (["prune", "--older-than", "7d"], "Say what --older-than is for"),
         (["prune", "--outbox", "--older-than", "7"], "write the unit too"),
     ],

@@ -11,7 +11,7 @@ from relay.config.loading import known_variables
 from relay.errors import ConfigError, Unavailable
 from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
-from relay.ops.doctor import database, outbox, rights, sinks, topics
+from relay.ops.doctor import database, outbox, rights, sinks, topics, transactions
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
 from relay.postgres.credentials import connection_parameters
 
@@ -41,7 +41,9 @@ def examine(settings: Settings, role: str | None = None) -> Report:
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
     try:
-        topics.check(report, cluster, settings, outbox_topics)
+        written = topics.check(report, cluster, settings, outbox_topics)
+        if settings.outbox.enabled and settings.outbox.transactional:
+            transactions.check_kafka(report, cluster, settings, written)
     except ConfigError as error:
         report.add_error("settings", error)
     except Unavailable as error:

@@ -9,6 +9,7 @@ from psycopg import sql
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.errors.text import describe
+from relay.ops.doctor import transactions
 from relay.ops.doctor.proposal import check_mapped_values, propose
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.ops.doctor.topics import OutboxTopics, PinRow
@@ -104,7 +105,7 @@ def check(
     _check_sequence(report, conn, mapping)
     if usable:
         check_mapped_values(report, conn, mapping)
-    if usable and indexed:
+    if usable and transactions.check_setting(report, conn, settings, mapping.name) and indexed:
         _check_publishing(report, conn, settings, mapping)
     return _outbox_topics(store, indexed=bool(indexed), has_pins=usable)
 
@@ -190,6 +191,7 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
         if outbox.sequence_went_back():
             restart = Fix("shell", shlex.join(["relay", *RESTART]))
             report.add("error", "sequence", f"In {mapping.name}, {SEQUENCE_WENT_BACK}:", restart)
+        transactions.check_owner(report, outbox)
         if lost := deletes.Deletes(outbox).count():
             clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)

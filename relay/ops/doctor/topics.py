@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from confluent_kafka.admin import ResourceType
+from confluent_kafka.admin import ClusterMetadata, ResourceType
 
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
@@ -54,7 +54,22 @@ def _tool(name: str, servers: str, *arguments: object) -> Fix:
     return Fix("shell", shlex.join([f"kafka-{name}.sh", "--bootstrap-server", servers, *map(str, arguments)]))
 
 
-def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics) -> None:
+def allowing(settings: Settings, operation: str, *resource: str) -> Fix:
+    """The command that gives the relay's principal a right."""
+    right = ["--allow-principal", _principal(settings), "--operation", operation, *resource]
+    return _tool("acls", settings.kafka.brokers, "--add", *right)
+
+
+def read_topic(cluster: Cluster, settings: Settings, metadata: ClusterMetadata, name: str) -> Topic:
+    partitions = metadata.topics[name].partitions
+    replicas = {number: partition.replicas for number, partition in partitions.items()}
+    in_sync = min((len(partition.isrs) for partition in partitions.values()), default=0)
+    config = read_config(cluster, ResourceType.TOPIC, name)
+    return Topic(name, settings.kafka.brokers, sorted(metadata.brokers), replicas, in_sync, config)
+
+
+def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics) -> list[str]:
+    """Returns the topics that the outbox writes to, without those that are missing, forbidden or leaderless."""
     metadata = cluster.ask(lambda admin: admin.list_topics(timeout=cluster.timeout))
     report.ran("kafka", "topics")
     servers, brokers = settings.kafka.brokers, sorted(metadata.brokers)
@@ -93,12 +108,7 @@ def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: O
         else:
             usable[name] = info
     for name, info in usable.items():
-        partitions = metadata.topics[name].partitions
-        replicas = {number: partition.replicas for number, partition in partitions.items()}
-        in_sync = min((len(partition.isrs) for partition in partitions.values()), default=0)
-        topic = Topic(
-            name, servers, brokers, replicas, in_sync, read_config(cluster, ResourceType.TOPIC, name)
-        )
+        topic = read_topic(cluster, settings, metadata, name)
         if info.leaderless:
             problem = (
                 f"Topic {name} has no leader for partition(s) {sorted(info.leaderless)}. Start their brokers."
@@ -106,17 +116,11 @@ def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: O
             report.add("error", "topics", problem, _tool("topics", servers, "--describe", "--topic", name))
         if "error" in topic.config:
             problem = f"The settings of topic {name} were not checked: {topic.config['error']}"
-            right = [
-                "--allow-principal",
-                _principal(settings),
-                "--operation",
-                "DescribeConfigs",
-                "--topic",
-                name,
-            ]
-            report.add("note", "topics", problem, _tool("acls", servers, "--add", *right))
+            report.add("note", "topics", problem, allowing(settings, "DescribeConfigs", "--topic", name))
         check_replication(report, topic)
-        _check_compaction(report, topic, keyless=name in written and not settings.outbox.columns.aggregate_id)
+        keyless = name in written and not settings.outbox.columns.aggregate_id
+        if keyless or not (name in written and settings.outbox.transactional):
+            _check_compaction(report, topic, keyless=keyless)
         if name in written:
             _check_size(report, topic, outbox_topics.largest_payloads.get(name, 0))
         _check_retention(report, settings, topic)
@@ -135,6 +139,7 @@ def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: O
     if placed:
         report.ran("pins")
         keys.check(report, cluster, settings, placed, {name: pin[1:] for name, pin in pins.items()})
+    return list(placed)
 
 
 def _principal(settings: Settings) -> str:
