@@ -12,10 +12,15 @@ from bench.contenders import (
     ALLOWED_SLOWDOWN,
     CONTENDERS,
     DELETE,
+    INTERVAL_DEBEZIUM,
     LEAVE,
     MARK,
+    NEVER_REPEAT,
+    ONCE_DEBEZIUM,
     READ_THE_LOG,
     RELEASED,
+    TRANSACTIONAL,
+    TRANSACTIONAL_LEAVE,
     TUNED_DEBEZIUM,
 )
 from bench.lab import idle_seconds, load, peak_megabytes, processor_seconds, second_half
@@ -36,7 +41,7 @@ def drain(lab, name, database, events, *, first=1, **options):
                 "Broker CPU, µs/event": lab.broker_seconds,
                 "Idle CPU, µs/event": idle_seconds,
             }
-            rate, *costs = second_half(lambda: lab.topics.count(topic), events, process, clocks.values())
+            rate, *costs = second_half(lab.visible_events(topic).count, events, process, clocks.values())
             figures = {
                 RATE: rate,
                 MEMORY: peak_megabytes(process.pid),
@@ -44,6 +49,8 @@ def drain(lab, name, database, events, *, first=1, **options):
                 **dict(zip(clocks, costs, strict=True)),
             }
         check_delivery(lab, topic, first, events)
+        if name in NEVER_REPEAT:
+            assert (count := lab.visible_events(topic).count()) == events, f"{name} sent {count:,} events"
     lab.say(f"{name}: " + ", ".join(f"{heading} {figure:,.0f}" for heading, figure in figures.items()))
     return figures
 
@@ -73,10 +80,11 @@ def compare(lab, report, names):
         load(source, lab.events)
         lab.settle(source)
         source.make_template()
-        with lab.database(source) as database:  # or the first contender would meet a cold broker
-            contenders.prepare(lab, LEAVE, database)
-            lab.say("warming the broker")
-            drain(lab, LEAVE, database, lab.events)
+        lab.say("warming the broker")  # or the first contender would meet a cold one
+        for name in (LEAVE, TRANSACTIONAL_LEAVE) if set(names) & set(NEVER_REPEAT) else (LEAVE,):
+            with lab.database(source) as database:
+                contenders.prepare(lab, name, database)
+                drain(lab, name, database, lab.events)
         for name in contenders.in_turns(names, lab.runs):
             with contextlib.nullcontext(source) if name in logged else lab.database(source) as database:
                 contenders.prepare(lab, name, database)
@@ -93,6 +101,7 @@ def compare(lab, report, names):
         if name in found and released in found:
             what, rates = f"Backlog ({name}) against the release", (found[name][RATE], found[released][RATE])
             report.ratio(what, *rates, "events/s", at_least=1 - ALLOWED_SLOWDOWN)
+    _compare_transactional(report, {name: figures[RATE] for name, figures in found.items()})
     if MARK in found:
         report.limit("Memory (relay, mark)", found[MARK][MEMORY], 120, "MB")
     if LEAVE in found and TUNED_DEBEZIUM in found:
@@ -101,6 +110,18 @@ def compare(lab, report, names):
         what = f"PostgreSQL's processor time ({LEAVE}) against tuned Debezium"
         report.ratio(what, ours[DATABASE_CPU], theirs[DATABASE_CPU], "µs/event", at_most=0.5)
         report.limit(f"Memory ({LEAVE})", ours[MEMORY], max(round(theirs[MEMORY] / 10), 90), "MB")
+
+
+def _compare_transactional(report, rates):
+    """Debezium counts with the transaction boundary that gave it the higher rate."""
+    theirs = [rates[name] for name in (ONCE_DEBEZIUM, INTERVAL_DEBEZIUM) if name in rates]
+    for name, plain in TRANSACTIONAL.items():
+        if name in rates and plain in rates:
+            what = f"Backlog ({name}) against the same without transactions"
+            report.ratio(what, rates[name], rates[plain], "events/s", at_least=0.8)
+        if name in rates and theirs:
+            what = f"Backlog ({name}) against exactly-once Debezium"
+            report.ratio(what, rates[name], max(theirs), "events/s", at_least=1)
 
 
 def _marking_rate(lab, backlog):

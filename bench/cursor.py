@@ -1,16 +1,17 @@
-"""What could slow a cursor down: a long writer, a long history, and the death of its publisher."""
+"""What could slow a cursor down: a long writer, a long history, and the death of its publisher or owner."""
 
 import random
 import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from confluent_kafka import TopicPartition
 
 from bench import contenders
 from bench.backlog import RATE, drain
-from bench.contenders import CONTENDERS, LEAVE
+from bench.contenders import CONTENDERS, LEAVE, TRANSACTIONAL_LEAVE
 from bench.lab import AGGREGATES, load
 from bench.latency import INSERT, warm_the_broker
 from tests.support.waiting import wait_until
@@ -19,6 +20,8 @@ COMMITS, ROLLED_BACK = 1000, 0.1
 OPEN_SECONDS, MEASURED_SECONDS = 600, 15
 PAYLOAD = '{"note": "%s"}' % ("x" * 240)
 KILLS = 5
+# The load writes to every partition in this time.
+EVERY_PARTITION_SECONDS = 0.2
 
 
 class Load:
@@ -64,6 +67,12 @@ class Load:
             while not self._stopping.is_set():
                 if message := consumer.poll(0.5):
                     self.arrived.setdefault(int(dict(message.headers())["sequence"]), time.perf_counter())
+
+    def wait_for_written(self):
+        """Returns the time by which every event that is written by now has arrived."""
+        ids = self.written.copy().keys()
+        wait_until(lambda: ids <= self.arrived.copy().keys(), 120, interval=0.5)
+        return max(self.arrived[id] for id in ids)
 
     def latencies(self, seconds):
         """In milliseconds, of the events that are written from now on for this long."""
@@ -130,17 +139,30 @@ def rows_kept(lab, report):
 
 
 def standby(lab, report):
+    for name, takeovers, target in (
+        (LEAVE, _cursor_takeovers, 1),
+        (TRANSACTIONAL_LEAVE, _owner_takeovers, 3),
+    ):
+        pauses = takeovers(lab)
+        lab.say(f"standby ({name}): " + ", ".join(f"{pause:.2f} s" for pause in pauses))
+        report.limit(f"The longest of {KILLS} takeovers by a standby ({name})", max(pauses), target, "s")
+
+
+def _start_publisher(lab, name, database, topic):
+    settings = {"outbox": {"topic": topic, **CONTENDERS[name].keywords}}
+    process = lab.relay.start("publish", database=database, settings=settings)
+    process.wait_for_log("publishing")
+    return process
+
+
+def _cursor_takeovers(lab):
     """The publisher that is killed has the cursor's lock: it is first frozen, again and again, until it does."""
     is_claimed = "SELECT count(*) < 2 FROM (SELECT FROM relay.lanes FOR UPDATE SKIP LOCKED) free"
     pauses = []
     with lab.database() as database, lab.topic() as topic:
         contenders.prepare(lab, LEAVE, database)
 
-        def start():
-            settings = {"outbox": {"topic": topic, "after_publish": "leave"}}
-            process = lab.relay.start("publish", database=database, settings=settings)
-            process.wait_for_log("publishing")
-            return process
+        start = partial(_start_publisher, lab, LEAVE, database, topic)
 
         def freeze_with_the_lock():
             active.thaw()
@@ -162,5 +184,42 @@ def standby(lab, report):
                 pauses.append(min(times) - killed)
                 active = waiting
         active.stop()
-    lab.say("standby: " + ", ".join(f"{pause:.2f} s" for pause in pauses))
-    report.limit(f"The longest of {KILLS} takeovers by a standby ({LEAVE})", max(pauses), 1, "s")
+    return pauses
+
+
+def _owner_takeovers(lab):
+    """The owner that is killed has a transaction open: it is first frozen, again and again, until it does.
+
+    That transaction blocks only its own partitions, so a pause lasts until events flow in all of them.
+    """
+    pauses = []
+    with lab.database() as database, lab.topic() as topic:
+        contenders.prepare(lab, TRANSACTIONAL_LEAVE, database)
+        start = partial(_start_publisher, lab, TRANSACTIONAL_LEAVE, database, topic)
+        visible = lab.visible_events(topic)
+
+        def freeze_in_a_transaction():
+            owner.thaw()
+            time.sleep(0.05)
+            owner.freeze()
+            time.sleep(0.05)  # for a commit that is on its way
+            return visible.has_open_transaction()
+
+        owner = start()
+        owner.wait_for_log("took_over")
+        with Load(lab, database, topic) as writers:
+            for _ in range(KILLS):
+                waiting = start()
+                waiting.wait_for_log("standing_by")
+                time.sleep(2)  # so that the standby is at its slowest poll
+                wait_until(freeze_in_a_transaction, interval=0)
+                killed = time.perf_counter()
+                owner.kill()
+                time.sleep(EVERY_PARTITION_SECONDS)
+                pauses.append(writers.wait_for_written() - killed)
+                owner = waiting
+        written = len(writers.written)
+        wait_until(lambda: visible.count() >= written)
+        owner.stop()
+        assert visible.count() == written, f"{visible.count() - written:,} events were repeated"
+    return pauses

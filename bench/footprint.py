@@ -1,15 +1,18 @@
 """What the relay costs when it has nothing to do, and what its index costs the application."""
 
+import contextlib
 import re
 import subprocess
 import time
 
 from bench import contenders
+from bench.contenders import CONTENDERS, TRANSACTIONAL
 from bench.lab import AGGREGATES, PAYLOAD, load, processor_seconds
 from bench.report import medians
 
 # PostgreSQL itself logs the running transactions once more, up to 15 s after the last write.
 QUIET_SECONDS, IDLE_SECONDS = 17, 20
+INTERNAL_TOPICS = ("__transaction_state", "__consumer_offsets")
 WRITERS, WRITE_SECONDS = 32, 8
 
 SCRIPT = f"""\\set n random(1, 1000000000)
@@ -21,33 +24,68 @@ FROM (SELECT :n::bigint AS n) AS drawn, concat('order-', n % {AGGREGATES}) AS ag
 
 def idle(lab, report):
     """WAL and ids are counted for the whole server, where autovacuum would tidy up after earlier parts."""
+    with lab.without_autovacuum():
+        _idle_by_default(lab, report)
+        _idle_with_transactions(lab, report)
+
+
+def _changes_while_idle(lab, readings):
+    """How far each of `readings()` moved, in each run."""
+    time.sleep(QUIET_SECONDS)
     runs = []
-    with (
-        lab.without_autovacuum(),
-        lab.database() as database,
-        lab.topic() as topic,
-        contenders.relay(lab, database, topic) as process,
-    ):
+    for _ in range(lab.runs):
+        before = readings()
+        time.sleep(IDLE_SECONDS)
+        runs.append({name: reading - before[name] for name, reading in readings().items()})
+        lab.say(f"idle for {IDLE_SECONDS} s: {runs[-1]}")
+    return runs
+
+
+def _idle_by_default(lab, report):
+    with lab.database() as database, lab.topic() as topic, contenders.relay(lab, database, topic) as process:
         load(database, 1000)
         process.wait_for(lambda: lab.topics.count(topic) >= 1000)
         time.sleep(5)
         lab.settle(database)
-        time.sleep(QUIET_SECONDS)
 
         def readings():
             used = {"relay": processor_seconds(process.pid), "database": lab.database_seconds()}
             return used | {"wal": lab.wal_bytes(), "ids": lab.next_transaction_id()}
 
-        for _ in range(lab.runs):
-            before = readings()
-            time.sleep(IDLE_SECONDS)
-            runs.append({name: reading - before[name] for name, reading in readings().items()})
-            lab.say(f"idle for {IDLE_SECONDS} s: {runs[-1]}")
-    used = medians(runs)
+        used = medians(_changes_while_idle(lab, readings))
     report.limit("Idle: the relay's processor time", 100 * used["relay"] / IDLE_SECONDS, 1, "% of a core")
     report.limit("Idle: PostgreSQL's processor time", 100 * used["database"] / IDLE_SECONDS, 1, "% of a core")
     report.limit("Idle: WAL", used["wal"], 0, "bytes")
     report.limit("Idle: transaction ids", used["ids"], 0, "ids")
+
+
+def _idle_with_transactions(lab, report):
+    """A publisher in each mode, all at once. The figures are sums over the runs, so that a rare write shows."""
+    databases, topics = [], []
+    with contextlib.ExitStack() as stack:
+        for name in TRANSACTIONAL:
+            database, topic = stack.enter_context(lab.database()), stack.enter_context(lab.topic())
+            contenders.prepare(lab, name, database)
+            process = stack.enter_context(CONTENDERS[name](lab, database, topic))
+            load(database, 1000)
+            process.wait_for(lambda topic=topic: lab.visible_events(topic).count() >= 1000)
+            databases.append(database)
+            topics.append(topic)
+        time.sleep(5)
+        for database in databases:
+            lab.settle(database)
+
+        def readings():
+            return {
+                ("WAL", "bytes"): lab.wal_bytes(),
+                ("transaction ids", "ids"): lab.next_transaction_id(),
+                ("the topic", "offsets"): sum(map(lab.topics.count, topics)),
+                **{(f"`{topic}`", "offsets"): lab.topics.count(topic) for topic in INTERNAL_TOPICS},
+            }
+
+        runs = _changes_while_idle(lab, readings)
+    for what, unit in runs[0]:
+        report.limit(f"Idle, transactional: {what}", sum(run[what, unit] for run in runs), 0, unit)
 
 
 def commit_rate(lab, report):

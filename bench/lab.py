@@ -9,6 +9,7 @@ import psutil
 import psycopg
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
+from bench.visible import VisibleEvents
 from relay.sandbox import Kafka, Postgres
 from tests.support.databases import Database
 from tests.support.released import ReleasedRelay
@@ -26,6 +27,13 @@ POSTGRES = {
     "max_wal_size": "16GB",
     "checkpoint_timeout": "1h",
     "max_replication_slots": 40,
+}
+BROKER = {
+    "auto.create.topics.enable": False,
+    "log.segment.delete.delay.ms": 1000,
+    # While the last transaction's markers are being written, the broker retries for a Java producer, every 20 ms by
+    # default. The relay's producer retries for itself, every 2 ms.
+    "add.partitions.to.txn.retry.backoff.ms": 2,
 }
 # Left to size the young generation itself, the broker pauses for over 1% of the time, and that is everyone's p99.
 BROKER_JVM = ("-Xms1g", "-Xmx1g", "-Xmn640m", "-XX:+UseG1GC", "-XX:+AlwaysPreTouch")
@@ -51,8 +59,7 @@ class Lab(contextlib.ExitStack):
 
     def __enter__(self):
         self.postgres = self.enter_context(Postgres(POSTGRES))
-        broker = {"auto.create.topics.enable": False, "log.segment.delete.delay.ms": 1000}
-        self.kafka = self.enter_context(Kafka(properties=broker, jvm_options=BROKER_JVM))
+        self.kafka = self.enter_context(Kafka(properties=BROKER, jvm_options=BROKER_JVM))
         self.brokers, self.topics = self.kafka.bootstrap, Topics(self.kafka.bootstrap, {"log_level": 0})
         self.relay = self.enter_context(contextlib.closing(Relay(self.brokers, PYTHON_M_RELAY)))
         self._empty = Database(self.postgres.superuser_url)
@@ -127,8 +134,13 @@ class Lab(contextlib.ExitStack):
     def broker_seconds(self):
         return processor_seconds(self.kafka.brokers[0].process.pid)
 
+    def visible_events(self, topic):
+        return VisibleEvents(self.kafka.brokers[0], topic, PARTITIONS)
+
     def consumer(self, topic, offset=OFFSET_BEGINNING):
+        """The broker answers a waiting fetch at a commit's marker, as it does at a record outside a transaction."""
         options = {"group.id": "bench", "enable.auto.commit": False, "fetch.queue.backoff.ms": 5}
+        options |= {"isolation.level": "read_committed", "fetch.min.bytes": 1}
         consumer = Consumer({"bootstrap.servers": self.brokers, "socket.nagle.disable": True, **options})
         consumer.assign([TopicPartition(topic, number, offset) for number in range(PARTITIONS)])
         return contextlib.closing(consumer)

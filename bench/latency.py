@@ -14,11 +14,16 @@ from bench.contenders import (
     ALLOWED_SLOWDOWN,
     CONTENDERS,
     DELETE,
+    INTERVAL_DEBEZIUM,
     LEAVE,
     MARK,
+    NEVER_REPEAT,
+    ONCE_DEBEZIUM,
     READ_THE_LOG,
     RELEASED_DELETE,
     RELEASED_MARK,
+    TRANSACTIONAL,
+    TRANSACTIONAL_MARK,
     TUNED_DEBEZIUM,
 )
 from bench.lab import AGGREGATES, PATIENCE, PAYLOAD, SERIES, load
@@ -32,6 +37,7 @@ WARM_SECONDS, SECONDS = 4, 10
 CONNECT_WARM_SECONDS, BROKER_WARM_SECONDS = 35, 60
 WARM_EVENTS = 100_000
 HELD_AGGREGATES, HELD_ROWS = 100, 100_000
+BACKLOG_ONLY = (DELETE, RELEASED_DELETE, INTERVAL_DEBEZIUM)
 INSERT = """INSERT INTO outbox (aggregate_type, aggregate_id, event_type, payload)
             VALUES ('order', %s, 'OrderChanged', %s) RETURNING id"""
 
@@ -68,20 +74,25 @@ def _write_steadily(database, count):
 
 
 def _pass_events(lab, database, topic, events):
-    goal = lab.topics.count(topic) + events
+    visible = lab.visible_events(topic)
+    goal = visible.count() + events
     load(database, events)
-    wait_until(lambda: time.sleep(0.2) or lab.topics.count(topic) >= goal, PATIENCE)
+    wait_until(lambda: time.sleep(0.2) or visible.count() >= goal, PATIENCE)
 
 
 @cache
-def warm_the_broker(lab):
-    with lab.database() as database, lab.topic() as topic, contenders.relay(lab, database, topic):
-        measure(lab, database, topic, "warming the broker", BROKER_WARM_SECONDS)
+def warm_the_broker(lab, name=MARK):
+    with lab.database() as database, lab.topic() as topic:
+        contenders.prepare(lab, name, database)
+        with CONTENDERS[name](lab, database, topic):
+            measure(lab, database, topic, f"warming the broker ({name})", BROKER_WARM_SECONDS)
 
 
 def compare(lab, report, names):
     warm_the_broker(lab)
-    names, runs = [name for name in names if name not in (DELETE, RELEASED_DELETE)], defaultdict(list)
+    if set(names) & set(NEVER_REPEAT):
+        warm_the_broker(lab, TRANSACTIONAL_MARK)
+    names, runs = [name for name in names if name not in BACKLOG_ONLY], defaultdict(list)
     for name in contenders.in_turns(names, lab.runs):
         with lab.database() as database, lab.topic() as topic:
             contenders.prepare(lab, name, database)
@@ -97,6 +108,11 @@ def compare(lab, report, names):
         if name in found and TUNED_DEBEZIUM in found:
             what = f"{heading.removesuffix(', ms')} ({name}) against tuned Debezium"
             report.ratio(what, found[name][heading], found[TUNED_DEBEZIUM][heading], "ms", at_most=target)
+    for name in TRANSACTIONAL:
+        for peer, label, target in ((TUNED_DEBEZIUM, "tuned", 2), (ONCE_DEBEZIUM, "exactly-once", 1)):
+            if name in found and peer in found:
+                what = f"Latency p50 ({name}) against {label} Debezium"
+                report.ratio(what, found[name][P50], found[peer][P50], "ms", at_most=target)
     if MARK in found and RELEASED_MARK in found:
         for heading in (P50, P99):
             what = f"{heading.removesuffix(', ms')} against the release"

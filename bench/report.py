@@ -53,18 +53,24 @@ class Report:
         from matplotlib.figure import Figure
 
         rcParams["svg.fonttype"] = "none"
-        figure = Figure(figsize=(3.2 * len(headings) + 1.2, 2.4), layout="constrained")
         names = list(self.contenders)
+        figure = Figure(figsize=(2.8 * len(headings) + 2.6, 0.3 * len(names) + 0.9), layout="constrained")
         for axes, heading in zip(
             figure.subplots(1, len(headings), sharey=True, squeeze=False)[0], headings, strict=True
         ):
             values = [self.contenders[name].get(heading, 0) for name in names]
-            colours = ["#1f6fb2" if name.startswith("relay") else "#9aa5ad" for name in names]
-            bars = axes.barh(names, values, color=colours)
+            bars = axes.barh(names, values, color=[_colour(name) for name in names])
             axes.bar_label(bars, [number(value) if value else "" for value in values], padding=3)
             axes.set(title=heading, xticks=[], xlim=(0, 1.3 * max(values)), ylim=(len(names) - 0.5, -0.5))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         figure.savefig(file, metadata={"Creator": None, "Date": None})
+
+
+def _colour(contender):
+    """Blue for the relay and grey for the others, each darker with Kafka transactions."""
+    if contender.startswith("relay"):
+        return "#14497a" if "transactional" in contender else "#4a94d1"
+    return "#5f6b74" if "exactly once" in contender else "#aab4bb"
 
 
 def _table(headings, rows):

@@ -1,4 +1,4 @@
-"""A standalone Kafka Connect worker on loopback, and the real Debezium outbox router in one."""
+"""A Kafka Connect worker on loopback, and the real Debezium outbox router in one."""
 
 import json
 import os
@@ -39,13 +39,25 @@ WHERE slot_name = %s AND state IN ('catchup', 'streaming')
 """
 
 
+def distributed_worker():
+    """A worker's properties for a cluster of its own, on one broker. Exactly-once sources need such a worker."""
+    name = unique_name("connect")
+    properties = {"group.id": name, "offset.storage.partitions": 1, "status.storage.partitions": 1}
+    for store in ("config", "offset", "status"):
+        properties |= {f"{store}.storage.topic": f"{name}-{store}", f"{store}.storage.replication.factor": 1}
+    return properties
+
+
 def routed_to(topic):
     """A connector's property for its topic, in which ${routedByValue} is the aggregate type."""
     return {"transforms.outbox.route.topic.replacement": topic}
 
 
 class Connect:
-    """Entered once the worker answers. `folders` hold its jars and its connectors'."""
+    """Entered once the worker answers. `folders` hold its jars and its connectors'.
+
+    It is standalone, unless `worker` has the properties of `distributed_worker()`.
+    """
 
     def __init__(self, brokers, folders, *, worker=None, jvm_options=QUICK_START_JVM):
         self.port, self._jvm_options = free_port(), jvm_options
@@ -56,11 +68,15 @@ class Connect:
             "listeners": f"http://{LOOPBACK}:{self.port}",
             "key.converter": STRING_CONVERTER,
             "value.converter": STRING_CONVERTER,
-            "offset.storage.file.filename": self.workspace.path / "offsets",
             "offset.flush.interval.ms": 1000,
             "plugin.discovery": "service_load",  # Scanning every class takes several seconds.
             **(worker or {}),
         }
+        self._is_distributed = "group.id" in self._worker
+        if (
+            not self._is_distributed
+        ):  # a distributed worker would take this for a setting of its offsets topic
+            self._worker.setdefault("offset.storage.file.filename", self.workspace.path / "offsets")
 
     @property
     def pid(self):
@@ -87,7 +103,12 @@ class Connect:
 
     def running_tasks(self, name):
         """How many of a connector's tasks run. Fails with the trace of one that has failed."""
-        tasks = self.request("GET", f"/connectors/{name}/status")["tasks"]
+        try:
+            tasks = self.request("GET", f"/connectors/{name}/status")["tasks"]
+        except urllib.error.HTTPError as error:
+            if error.code == 404 and self._is_distributed:  # the status has yet to pass through its topic
+                return 0
+            raise
         for task in tasks:
             assert task["state"] != "FAILED", task["trace"]
         return sum(task["state"] == "RUNNING" for task in tasks)
@@ -103,6 +124,7 @@ class Connect:
 
     def __enter__(self):
         properties = "".join(f"{key}={_text(value)}\n" for key, value in self._worker.items())
+        main_class = "ConnectDistributed" if self._is_distributed else "ConnectStandalone"
         command = [
             java_home() / "bin" / "java",
             *self._jvm_options,
@@ -110,7 +132,7 @@ class Connect:
             f"-Djava.io.tmpdir={self.workspace.path}",
             "-Djava.net.preferIPv4Stack=true",
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
-            *("-cp", self._class_path, "org.apache.kafka.connect.cli.ConnectStandalone"),
+            *("-cp", self._class_path, f"org.apache.kafka.connect.cli.{main_class}"),
             self.workspace.write("worker.properties", properties),
         ]
         try:
