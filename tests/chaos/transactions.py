@@ -20,6 +20,7 @@ SESSION_FAULTS = tuple(f"session ends {moment} Kafka's commit" for moment in MOM
 
 _PATIENCE = 300
 _AIMING_TIME = 3
+_COMMIT_TIME = 0.02
 _FIND_COORDINATOR = 10
 _BUSIEST_ID = "SELECT transactional_id FROM relay.intents ORDER BY number DESC LIMIT 1"
 _IN_DOUBT = "SELECT sender, number FROM relay.intents WHERE state = 'open'"
@@ -96,6 +97,8 @@ def freeze_in_doubt(daemon, database):
         conn.autocommit = True
         while time.monotonic() < deadline:
             if conn.execute(_IN_DOUBT).rowcount:
+                # At once, it would nearly always be before Kafka's commit.
+                time.sleep(random.uniform(0, _COMMIT_TIME))
                 daemon.freeze()
                 time.sleep(0.05)  # for a COMMIT that was on its way
                 if conn.execute(_IN_DOUBT).rowcount:

@@ -138,6 +138,22 @@ tests:
               summary: "bad: the ids of outbox have gone back, and publishing has stopped. `relay baseline --restart --execute` resumes it."
               runbook_url: docs/runbook.md#relaysequencewentback
 
+  - name: "RelayTransactionsStopped: at once, and once for two replicas"
+    interval: 1m
+    input_series:
+      - {series: 'relay_outbox_transactions_stopped{namespace="shop",job="bad",instance="a",outbox="outbox"}', values: 0 0 1x10}
+      - {series: 'relay_outbox_transactions_stopped{namespace="shop",job="bad",instance="b",outbox="outbox"}', values: 0 0 1x10}
+      - {series: 'relay_outbox_transactions_stopped{namespace="shop",job="fine",instance="a",outbox="outbox"}', values: 0x12}
+    alert_rule_test:
+      - {alertname: RelayTransactionsStopped, eval_time: 1m, exp_alerts: []}
+      - alertname: RelayTransactionsStopped
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: shop, job: bad, outbox: outbox}
+            exp_annotations:
+              summary: "bad: transactional publishing of outbox has stopped. `relay transactions reset` shows why."
+              runbook_url: docs/runbook.md#relaytransactionsstopped
+
   - name: "RelayRecordsSkipped: at once, and once for two replicas"
     interval: 1m
     input_series:

@@ -74,6 +74,13 @@ groups:
           summary: "{{ $labels.job }}: the ids of {{ $labels.outbox }} have gone back, and publishing has stopped. `relay baseline --restart --execute` resumes it."
           runbook_url: docs/runbook.md#relaysequencewentback
 
+      - alert: RelayTransactionsStopped
+        expr: max by (namespace, job, outbox) (relay_outbox_transactions_stopped{job!=""}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: transactional publishing of {{ $labels.outbox }} has stopped. `relay transactions reset` shows why."
+          runbook_url: docs/runbook.md#relaytransactionsstopped
+
       - alert: RelayRecordsSkipped
         expr: max by (namespace, job, sink) (relay_sink_skipped_records{job!=""}) > 0
         labels: {severity: critical}
