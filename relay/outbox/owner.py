@@ -4,13 +4,14 @@ import os
 import secrets
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
+import psycopg
 import structlog
 
 from relay.config import Settings
-from relay.errors import Unavailable
+from relay.errors import KafkaUnavailable, Unavailable
 from relay.kafka.cluster import Cluster
 from relay.outbox.delivery import Ownership
 from relay.outbox.delivery.outcomes import Outcomes
@@ -29,6 +30,7 @@ IS_COPY = (
 
 _POLL = 0.1
 _RENEWAL_INTERVAL = 1.0
+_COPY_CHECK_INTERVAL = 60.0
 _REMINDER_INTERVAL = 300.0
 
 
@@ -46,7 +48,8 @@ class Owner:
         self.link = StoreLink(settings)
         self._token: int | None = None  # the last one that this process drew
         self._term: Term | None = None
-        self._next_renewal = self._next_reminder = 0.0
+        self._next_renewal = self._next_reminder = self._next_copy_check = 0.0
+        self._checked_numbers: dict[str, int] = {}
         self._last_seen: OwnerState | None = None
 
     def step(self) -> float:
@@ -54,6 +57,9 @@ class Owner:
             if time.monotonic() >= self._next_renewal:
                 self._next_renewal = time.monotonic() + _RENEWAL_INTERVAL
                 term.is_over |= not self.link.open().intents.keep_token(term.token, renewing=True)
+            if time.monotonic() >= self._next_copy_check:
+                self._next_copy_check = time.monotonic() + _COPY_CHECK_INTERVAL
+                self._look_for_a_copy(term)
             return _POLL
         if self._term:
             self.recover()
@@ -85,10 +91,22 @@ class Owner:
                 else:
                     inherited = {intent.sender: intent for intent in working.intents.last()}
                     self._term = self._ownership.latest = Term(old.identity, token, inherited)
+                    self._next_copy_check = time.monotonic() + _COPY_CHECK_INTERVAL
                     metrics.OWNER.labels(self._label).set(1)
                     log.info("took_over", outbox=store.name, previous=old.publisher)
                     return
         self.link.close()
+
+    def _look_for_a_copy(self, term: Term) -> None:
+        """A physical copy's publisher fences this one only while both are on the same transactional ids."""
+        numbers = term.finished()
+        if numbers == self._checked_numbers:
+            return
+        with suppress(KafkaUnavailable):
+            if foreign := Outcomes(self._settings, self._cluster, term.identity).foreign_batch(term):
+                self.recover()
+                self.link.open().intents.stop(term.token, _unknown_batch(*foreign))
+            self._checked_numbers = numbers
 
     def _resolve(self, store: Store, identity: str, token: int) -> str | None:
         """Finishes every intent, or says why publishing must stop. No producer is fenced on behalf of a copy."""
@@ -96,11 +114,7 @@ class Owner:
             return IS_COPY
         outcomes, intents = Outcomes(self._settings, self._cluster, identity), store.intents.last()
         if unknown := outcomes.unknown_batch(intents):
-            last, number = unknown
-            return (
-                f"Kafka has a batch {number} of {last.sender} that this database, whose last is {last.number}, does "
-                "not know. Either PostgreSQL has lost commits, or a copy of the database is publishing too"
-            )
+            return _unknown_batch(*unknown)
         for intent in unfinished(intents):
             outcomes.end_transaction(intent, partial(_require_token, store, token))
             committed = intent.state == "committed" or outcomes.was_committed(intent)
@@ -114,7 +128,13 @@ class Owner:
 
     def _finish(self, store: Store, intent: Intent, committed: bool) -> None:
         if committed:
-            metrics.PUBLISHED.labels(self._label).inc(store.settle_committed(intent))
+            try:
+                metrics.PUBLISHED.labels(self._label).inc(store.settle_committed(intent))
+            except psycopg.errors.LockNotAvailable:
+                raise Unavailable(
+                    f"batch {intent.number} of {intent.sender} is in Kafka, but another transaction has locked one of "
+                    f"its rows (ids {min(intent.ids)} to {max(intent.ids)}) or a lane. Publishing goes on when that ends"
+                ) from None
         else:
             store.intents.finish(intent, "aborted")
             metrics.ABORTS.labels(self._label).inc()
@@ -146,6 +166,13 @@ class Owner:
         self.link.close()
 
     close = recover
+
+
+def _unknown_batch(last: Intent, number: int) -> str:
+    return (
+        f"Kafka has a batch {number} of {last.sender} that this database does not know. "
+        "Either PostgreSQL has lost commits, or a copy of the database is publishing too"
+    )
 
 
 def _require_token(store: Store, token: int) -> None:

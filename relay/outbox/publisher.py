@@ -67,7 +67,7 @@ class Publisher:
         if was_recovering:
             self._delivery.ping()  # no transaction is opened while Kafka is unreachable
             self._recovering, self._snapshot = False, None
-        if not self._delivery.may_send():
+        if not self._delivery.start_if_owner():
             self._snapshot = None
             return _STANDBY_POLL
         if not was_recovering and (wait := self._pace.until_next_poll(self._is_spare)):

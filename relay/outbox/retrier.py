@@ -75,7 +75,7 @@ class Retrier:
     def step(self) -> float:
         """Probes destinations and retries due holds. A try that fails raises only once the others have run."""
         holds = self.link.open().holds
-        self._stands_by = not self._delivery.may_send()
+        self._stands_by = not self._delivery.start_if_owner()
         if self._stands_by:
             self._waits = {}
             metrics.WAITING.labels(self._settings.outbox.table).set(0)

@@ -56,10 +56,18 @@ SELECT sender, number, state, token, producer, transactional_id, records, ids, c
 FROM {schema}.intents WHERE outbox = {outbox} ORDER BY sender;
 
 -- name: write
--- Writes nothing unless this is the owner, and the sender's last batch is finished. The commit makes that batch's
--- settlement durable too, since it comes later in the log.
+-- Writes nothing unless this is the owner, and every sender's finished batches still are. If a crash has undone a
+-- settlement, this batch may have the same rows. The commit makes those settlements durable, since it comes later in the log.
 WITH owner AS (
-    SELECT outbox FROM {schema}.owners WHERE outbox = {outbox} AND token = %(token)s::bigint AND stopped IS NULL FOR SHARE
+    SELECT outbox FROM {schema}.owners
+    WHERE outbox = {outbox} AND token = %(token)s::bigint AND stopped IS NULL
+      AND NOT EXISTS (
+          SELECT FROM jsonb_each_text(%(finished)s::jsonb) AS finished (sender, number)
+          WHERE (SELECT state FROM {schema}.intents
+                 WHERE outbox = {outbox} AND sender = finished.sender AND number = finished.number::bigint)
+                IN ('open', 'committed')
+      )
+    FOR SHARE
 ), previous AS (
     DELETE FROM {schema}.intents
     WHERE outbox = (SELECT outbox FROM owner) AND sender = %(sender)s::text AND number = %(number)s::bigint - 1

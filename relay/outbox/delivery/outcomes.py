@@ -1,6 +1,6 @@
 """Asks Kafka what became of an earlier owner's batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from threading import Event
 
@@ -8,7 +8,7 @@ from relay.config import Settings
 from relay.errors import KafkaUnavailable
 from relay.kafka.cluster import Cluster
 from relay.kafka.scanner import scan
-from relay.outbox.delivery.term import kafka_name
+from relay.outbox.delivery.term import Term, kafka_name
 from relay.outbox.delivery.transactional_producer import TransactionalProducer, TransactionFailed
 from relay.outbox.store.intents import Intent, SentRecord
 
@@ -23,14 +23,25 @@ class Outcomes:
 
     def unknown_batch(self, intents: list[Intent]) -> tuple[Intent, int] | None:
         """A sender's last intent, and the number of a batch in Kafka that came after it or in its place."""
+        for last, number, token in self._numbers(intents):
+            if number > last.number or (number == last.number and token != last.token):
+                return last, number
+        return None
+
+    def foreign_batch(self, term: Term) -> tuple[Intent, int] | None:
+        """Likewise for a batch that another publisher has committed since this term began."""
+        for last, number, token in self._numbers(term.inherited.values()):
+            if number > last.number and token != term.token:
+                return last, number
+        return None
+
+    def _numbers(self, intents: Iterable[Intent]) -> Iterator[tuple[Intent, int, int]]:
+        """Each number that the senders' groups have, with its token. One without was set with Kafka's tools."""
         groups = {kafka_name(self._identity, intent.sender): intent for intent in intents}
         for group, offsets in self._cluster.ask_coordinator("offsets", groups=list(groups)).items():
-            last = groups[group]
             for _topic, _partition, number, token in offsets:
-                # An offset without a token was set with Kafka's tools.
-                if token and (number > last.number or (number == last.number and token != str(last.token))):
-                    return last, number
-        return None
+                if token and token.isdecimal():
+                    yield groups[group], number, int(token)
 
     def end_transaction(self, intent: Intent, before_fencing: Callable[[], None]) -> None:
         """Spares the wait for its timeout. It cannot end everywhere while one of its partitions is down."""
@@ -56,7 +67,10 @@ class Outcomes:
 
     def _is_visible(self, record: SentRecord) -> bool | None:
         """Whether a record was committed or aborted. None if it is gone."""
-        if self._cluster.describe([record.topic])[record.topic].id != record.topic_id:
+        topic = self._cluster.describe([record.topic])[record.topic]
+        if topic.error and not topic.missing:
+            raise KafkaUnavailable(f"Kafka: {topic.error}")
+        if topic.id != record.topic_id:
             return None
         where = record.topic, record.partition
         stable_end = self._cluster.end_offsets([where])[where]

@@ -53,8 +53,8 @@ class Delivery:
     def ping(self) -> None:
         self._routes.cluster.ping()
 
-    def may_send(self) -> bool:
-        """False while this publisher stands by."""
+    def start_if_owner(self) -> bool:
+        """Gets ready to send a batch. Returns False while this publisher stands by."""
         return True
 
     def transaction(self) -> AbstractContextManager[None]:

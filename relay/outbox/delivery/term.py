@@ -25,6 +25,7 @@ class Term:
     inherited: dict[str, Intent]  # each sender's last intent when the term began
     is_over: bool = False
     was_fenced: bool = False
+    _finished: dict[str, int] = field(default_factory=dict)
     _committing: dict[str, list[Row]] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -40,9 +41,16 @@ class Term:
             self._committing[sender] = rows
             return True
 
-    def release(self, sender: str) -> None:
+    def release(self, sender: str, last_number: int) -> None:
+        """From here on, only the settlement in PostgreSQL keeps other senders from the batch's rows."""
         with self._lock:
+            self._finished[sender] = last_number
             self._committing.pop(sender, None)
+
+    def finished(self) -> dict[str, int]:
+        """The number of each sender's last finished batch. A crash of PostgreSQL may have undone its settlement."""
+        with self._lock:
+            return {sender: intent.number for sender, intent in self.inherited.items()} | self._finished
 
 
 class Ownership:

@@ -166,7 +166,7 @@ class TransactionalProducer(RoundProducer):
 
 
 def _error_of_transaction(client: Producer) -> KafkaError | None:
-    """Why an open transaction cannot go on. The client says so only when it refuses a call."""
+    """Why an open transaction cannot go on. The client says so only when it refuses a call, so this provokes one."""
     try:
         client.begin_transaction()
     except CLIENT_ERRORS as refusal:

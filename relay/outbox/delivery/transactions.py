@@ -70,8 +70,8 @@ class TransactionalDelivery(Delivery):
             self._ownership.end_term()
             raise
 
-    def may_send(self) -> bool:
-        """Also starts the producer, which aborts whatever a predecessor has left open under its id."""
+    def start_if_owner(self) -> bool:
+        """Starting the producer aborts whatever a predecessor has left open under its id."""
         term = self._ownership.term
         if term is None:
             self.close()
@@ -104,7 +104,7 @@ class TransactionalDelivery(Delivery):
                 self._producer.close()
             raise
         finally:
-            self._term.release(self._sender)
+            self._term.release(self._sender, self._number)
 
     @contextmanager
     def probing(self, destination: Partition) -> Iterator[None]:
@@ -128,7 +128,7 @@ class TransactionalDelivery(Delivery):
             self._sender, self._number + 1, "open", *origin, self._sent, *identify(batch.acknowledged)
         )
         journal, self._has_intent = self._journal.open(), True
-        if not (journal.write(intent) and store.intents.finish(intent, "settled")):
+        if not (journal.write(intent, term.finished()) and store.intents.finish(intent, "settled")):
             raise BatchAborted  # the term ends, and the owner's loop finds out why
         self._number = intent.number
         producer.commit(self._settings.outbox.produce_timeout)

@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from operator import attrgetter
@@ -151,9 +151,13 @@ class Intents:
             )
         ]
 
-    def write(self, intent: Intent) -> bool:
-        """Commits durably, in one round trip. Returns False if the token or the number is out of date."""
+    def write(self, intent: Intent, finished: Mapping[str, int]) -> bool:
+        """Commits durably, in one round trip.
+
+        Returns False if the token or the number is out of date, or if a batch that was `finished` is open again.
+        """
         values = vars(intent) | {
+            "finished": json.dumps(finished),
             "records": json.dumps(intent.records),
             "ids": integers(intent.ids),
             "checksums": intent.checksums.hex(),

@@ -135,24 +135,41 @@ def test_a_postgres_commit_without_an_answer(scene, monkeypatch, lost):
     scene.assert_each_once_in_order()
 
 
-def test_a_postgres_crash_that_loses_a_settlement(new_scene):
+@pytest.mark.parametrize("mode", ["mark", pytest.param("leave", marks=long)])
+def test_a_postgres_crash_that_loses_a_settlement(new_scene, mode):
     # The settlement's commit does not wait for the disk, and here nothing else writes it there.
     with Postgres({"wal_writer_delay": "10s", "autovacuum": "off", "bgwriter_lru_maxpages": 0}) as postgres:
-        scene = new_scene(database=Database(postgres.superuser_url))
+        scene = new_scene(mode, database=Database(postgres.superuser_url))
         rig = scene.rig()
 
         def loses_a_settlement():
+            rig.close()
             scene.write()
             rig.publish()
             postgres.crash()
             postgres.start()
-            rig.close()
-            return pending(scene.database)
+            return scene.intents()["worker-1"] == "open"
 
-        assert wait_until(loses_a_settlement) == scene.written[-6:]
-        rig.publish()
-        assert not pending(scene.database)
+        wait_until(loses_a_settlement)
+        # The other worker is the first to come back, before the owner's loop has noticed anything.
+        rig.spare.recover()
+        rig.spare.step()
+        assert rig.spare._delivery._producer.aborts == 1
         rig.close()
+        rig.publish()
+        assert rig.store.backlog().events == 0
+        rig.close()
+    scene.assert_each_once_in_order()
+
+
+def test_a_locked_row_of_a_batch_in_doubt_is_named_and_waited_for(scene, monkeypatch):
+    scene.write()
+    scene.leave_in_doubt(monkeypatch, committed=True)
+    with scene.database.connect() as conn, conn.transaction():
+        conn.execute("SELECT FROM outbox WHERE event_id = 'e0' FOR UPDATE")
+        successor = scene.start()
+        successor.wait_for(lambda: "has locked one of its rows (ids 1 to 6)" in successor.stderr)
+    scene.write()
     scene.assert_each_once_in_order()
 
 

@@ -147,6 +147,24 @@ def test_a_copy_that_has_fenced_its_idle_original_stops_when_that_publishes(new_
     assert (scene.stopped(), pending(copy.database)) == (None, ["from-the-copy"])
 
 
+def test_a_copy_that_is_on_other_transactional_ids_is_noticed_by_its_numbers(new_scene, new_database, scene):
+    copy = new_scene(database=new_database())
+    identity = scene.database.value("SELECT identity FROM relay.owners")
+    copy.database.execute("UPDATE relay.owners SET identity = %s", [identity])
+    rigs = [each.rig(workers=1) for each in (scene, copy)]
+    rigs[0].publish()
+    rigs[0].worker._delivery._use_id(1)  # as after a partition has failed
+    rigs[1].publish()
+    for each, rig in zip((scene, copy), rigs, strict=True):
+        insert(each.database, "A", each.database.name)
+        rig.publish()
+    for rig in rigs:
+        rig.owner._next_copy_check = 0
+        rig.owner.step()
+    assert "a copy of the database is publishing too" in scene.stopped()
+    assert copy.stopped() is None
+
+
 def test_behind_a_pooler_one_owns_and_one_takes_over(scene):
     with PgBouncer(scene.database) as pooler:
         owner = scene.start(database=pooler.url)
