@@ -133,7 +133,7 @@ class Owner:
             except psycopg.errors.LockNotAvailable:
                 raise Unavailable(
                     f"batch {intent.number} of {intent.sender} is in Kafka, but another transaction has locked one of "
-                    f"its rows (ids {min(intent.ids)} to {max(intent.ids)}) or a lane. Publishing goes on when that ends"
+                    f"its rows (ids {min(intent.ids)} to {max(intent.ids)}) or a lane. Publishing waits for it"
                 ) from None
         else:
             store.intents.finish(intent, "aborted")

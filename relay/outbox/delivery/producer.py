@@ -1,13 +1,11 @@
 """One round: a single Kafka record batch for each partition, and its answer."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
-from operator import attrgetter
 from threading import Event
 from typing import Any, cast
 
@@ -17,7 +15,7 @@ from relay.config import Settings, limits
 from relay.errors import KafkaUnavailable
 from relay.kafka.clients import REQUEST_TIMEOUT, build_client, explain
 from relay.kafka.cluster import Partition, TopicInfo
-from relay.outbox.delivery.encoder import Record, headers_of
+from relay.outbox.delivery.encoder import Record, fill_standard_headers
 
 # Just under the brokers' default max.message.bytes.
 ROUND_BYTES = 1_000_000
@@ -124,12 +122,10 @@ class RoundProducer:
         # A record batch is stored whole, so the offsets of its two ends count every record between them.
         # That spares a Python call, and a handover of the interpreter lock, for each record.
         reports = chain([report], repeat(None, len(records) - 2), [report])
-        values, keys = map(attrgetter("value"), records), map(attrgetter("key"), records)
-        headers = headers_of(records)
-        calls = map(
-            produce, repeat(topic), values, keys, repeat(number), reports, repeat(None), repeat(0), headers
-        )
-        deque(calls, maxlen=0)  # runs them without a loop in Python
+        standard: Any = {}  # the client copies it
+        for record, callback in zip(records, reports, strict=False):
+            headers = record.headers or fill_standard_headers(standard, record.row)
+            produce(topic, record.value, record.key, number, callback, None, 0, headers)
 
     def _flush_during(self, work: Callable[[], None], timeout: float) -> KafkaError | None:
         """The wait goes to another thread, and not the work: rows that one core made are slow to use on another."""
