@@ -6,7 +6,7 @@ COPY sql sql
 COPY relay relay
 # The constraints are the versions that the tests ran on. None of the development tools is installed.
 RUN python -m venv --without-pip /opt/relay \
- && python -m pip --python /opt/relay/bin/python install --no-cache-dir --constraint requirements-dev.txt .
+ && python -m pip --python /opt/relay/bin/python install --no-cache-dir --constraint requirements-dev.txt .[registry]
 
 FROM python:3.14-slim
 COPY --from=build /opt/relay /opt/relay

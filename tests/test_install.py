@@ -91,6 +91,9 @@ def test_a_git_url_carries_events_and_without_the_extra_says_so(
     assert_carries_events(relay, new_database, topic)
     for command in ("demo", "sandbox"):
         assert "needs the [sandbox] extra" in relay.run(command, expect=1).stderr
+    avro = {"registry": {"url": "http://127.0.0.1:1"}, "outbox": {"format": "registry"}}
+    refused = relay.run("publish", database=new_database(), settings=avro, expect=78)
+    assert "needs the [registry] extra" in refused.stderr
 
 
 def test_the_lowest_versions_allowed_work(install, source, tmp_path, new_database, topic):

@@ -24,14 +24,20 @@ def _sandbox_errors() -> Iterator[None]:
 
 @click.command()
 @click.option("--brokers", type=click.IntRange(1, 9), default=1, help="3 gives a replicated cluster.")
-def sandbox(brokers: int) -> None:
+@click.option("--registry", is_flag=True, help="Run a schema registry too.")
+def sandbox(brokers: int, registry: bool) -> None:
     """Run a throwaway PostgreSQL and Apache Kafka on loopback."""
     with _sandbox_errors(), contextlib.suppress(KeyboardInterrupt):
-        from relay.sandbox import servers
+        from relay.sandbox import SchemaRegistry, servers
 
-        with servers.running(brokers) as (postgres, kafka):
+        with (
+            servers.running(brokers) as (postgres, kafka),
+            SchemaRegistry() if registry else contextlib.nullcontext() as schemas,
+        ):
             click.echo(f"export RELAY_DATABASE_URL={postgres.create_database('app')}")
             click.echo(f"export RELAY_KAFKA_BROKERS={kafka.bootstrap}")
+            if schemas:
+                click.echo(f"export RELAY_REGISTRY_URL={schemas.url}")
             click.echo(f"# A second database, for a sink: {postgres.create_database('downstream')}")
             click.echo("Ready. Ctrl-C stops the servers and deletes their data.", err=True)
             servers.watch(postgres, kafka)

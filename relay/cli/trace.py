@@ -63,9 +63,13 @@ def trace(
 def _report(found: Trace) -> None:
     sinks = list(dict.fromkeys(status.where for event in found.events for status in event.sinks))
     for topic, aggregate in dict.fromkeys((event.topic, event.aggregate_id) for event in found.events):
-        rows = [_row(e, sinks) for e in found.events if (e.topic, e.aggregate_id) == (topic, aggregate)]
+        events = [e for e in found.events if (e.topic, e.aggregate_id) == (topic, aggregate)]
+        rows = [_row(event, sinks) for event in events]
         headings = ["Sequence", "Event", "Type", "Created", "Outbox", "Partition@offset", *sinks]
         say_table(headings, rows, f"{aggregate or 'No aggregate'} in {topic}")
+        for event in events:
+            if event.decoded:
+                say(" ".join(f"{event.event_id}: {event.decoded}".splitlines()))
         say("")
     if not found.events:
         say(f"No event or aggregate {found.term} was found. Name other databases with --with.")

@@ -2,9 +2,12 @@
 
 from relay.config.loading import import_callable, load, read_secret
 from relay.config.model import (
+    ChildSettings,
+    ColumnSource,
     DatabaseSettings,
     KafkaSettings,
     OutboxSettings,
+    RegistrySettings,
     RetrySettings,
     Settings,
     SinkSettings,
@@ -12,9 +15,12 @@ from relay.config.model import (
 )
 
 __all__ = [
+    "ChildSettings",
+    "ColumnSource",
     "DatabaseSettings",
     "KafkaSettings",
     "OutboxSettings",
+    "RegistrySettings",
     "RetrySettings",
     "Settings",
     "SinkSettings",

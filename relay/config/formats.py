@@ -11,6 +11,8 @@ class FormatEntry(NamedTuple):
     key: bool = False  # outbox.key_format
     sink: bool = False  # sinks.NAME.format
     is_json: bool = True  # whether a decoded payload is JSON. If not, it is stored and handled as bytes
+    has_types: bool = False  # whether records can have a schema, with bytes, decimals and times
+    may_use_registry: bool = False
 
 
 FORMATS = {
@@ -18,8 +20,12 @@ FORMATS = {
     "json": FormatEntry("plain:Plain", sink=True),
     "bytes": FormatEntry("plain:Plain", sink=True, is_json=False),
     "cloudevents": FormatEntry("cloudevents:CloudEvents", outbox=True),
-    "connect": FormatEntry("connect:Connect", outbox=True, key=True, sink=True),
+    "connect": FormatEntry("connect:Connect", outbox=True, key=True, sink=True, has_types=True),
     "connect-schema": FormatEntry("connect:ConnectWithSchema", outbox=True, key=True),
+    "debezium": FormatEntry("debezium:Debezium", sink=True, has_types=True, may_use_registry=True),
+    "registry": FormatEntry(
+        "registry:Registered", outbox=True, key=True, sink=True, has_types=True, may_use_registry=True
+    ),
 }
 OUTBOX_FORMATS = tuple(name for name, entry in FORMATS.items() if entry.outbox)
 KEY_FORMATS = tuple(name for name, entry in FORMATS.items() if entry.key)

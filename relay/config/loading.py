@@ -206,6 +206,9 @@ def _explain(error: ErrorDetails) -> ConfigError:
 def _suggestion(unknown: Key) -> str:
     if unknown[0] == "kafka" and re.search(r"\.|^(sasl|ssl|security)", unknown[-1]):
         return "The clients' own properties go under [kafka.properties]."
+    unknown = tuple(
+        part for place, part in enumerate(unknown) if unknown[place - 1] != "children" or place < 4
+    )
     sink = unknown[:2] if unknown[0] == "sinks" else ("sinks", "NAME")
     leaves = [key for key, _ in (*keys_of(Settings), *keys_of(SinkSettings, sink))]
     known = list(dict.fromkeys(key[:length] for key in leaves for length in range(1, len(key) + 1)))

@@ -1,11 +1,13 @@
 """Every setting, with its default. docs/settings.md is checked against these classes."""
 
+import re
 import socket
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_origin
+from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -17,9 +19,11 @@ from pydantic import (
 
 from relay.config.formats import FORMATS, KeyFormat, OutboxFormat, SinkFormat
 from relay.config.values import (
+    NO_WILDCARD,
     Addresses,
     Duration,
     File,
+    JsonPath,
     Names,
     Retention,
     Text,
@@ -32,7 +36,7 @@ from relay.config.values import (
 BatchSize = Annotated[int, Field(ge=1, le=100_000)]
 BatchBytes = Annotated[ByteSize, Field(ge=1024, le=256 * 1024 * 1024)]
 Workers = Annotated[int, Field(ge=1, le=32)]
-Source = Annotated[str, Field(pattern=r"^(header|payload)\..+"), keyword(r"(header|payload)\.")]
+Source = Annotated[str, Field(pattern=r"^(header|payload)\..+"), NO_WILDCARD, keyword(r"(header|payload)\.")]
 Listen = Annotated[str, Field(pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$"), keyword("off$")]
 
 DEFAULT_LISTEN = "127.0.0.1:9470"
@@ -86,6 +90,34 @@ class KafkaSettings(Section):
         return flat
 
 
+class RegistrySettings(Section):
+    """`[registry]`: how to reach a schema registry."""
+
+    url: str | None = None
+    username: str | None = None
+    password_file: File | None = None
+    ca_file: File | None = None
+    certificate_file: File | None = None
+    key_file: File | None = None
+    timeout: Timeout = 3
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain_url(cls, url: str) -> str:
+        if "@" in url:
+            raise ValueError("give the login as registry.username and registry.password_file")
+        if not all(re.fullmatch(r"https?://[^\s/]\S*", part.strip()) for part in url.split(",")):
+            raise ValueError("write it with its scheme, as in https://registry:8081")
+        return url
+
+    @model_validator(mode="after")
+    def _parts_come_together(self) -> Self:
+        for given, needed in (("password_file", "username"), ("key_file", "certificate_file")):
+            if getattr(self, given) and not getattr(self, needed):
+                raise ValueError(f"{given} needs {needed}")
+        return self
+
+
 class OutboxColumns(Section):
     """`[outbox.columns]`: the table's name for each column. An empty name means that it has no such column."""
 
@@ -111,12 +143,14 @@ class OutboxSettings(Section):
     published: dict[str, Text] = {}
     topic: str = "outbox.event.{aggregate_type}"
     topic_map: dict[str, str] = {}
-    key_path: str | None = None
+    key_path: JsonPath | None = None
     header_columns: dict[str, str] = {}
     time_zone: str = "UTC"
     format: OutboxFormat = "plain"
     key_format: KeyFormat = "plain"
     source: str | None = None
+    subject: str = "{topic}-value"
+    tombstone_on_empty_payload: bool = False
     after_publish: Literal["mark", "delete", "leave"] = "mark"
     transactional: bool = False
     partitions: Literal["pinned", "follow"] = "pinned"
@@ -135,13 +169,52 @@ class InboxSettings(Section):
     table: str = "inbox_events"
 
 
+class ColumnSource(Section):
+    """Where a column gets its value: from a part of the event, or from a constant. A string is short for `from`."""
+
+    name: Annotated[JsonPath, keyword(r"\w+")] = Field(default="", alias="from")
+    epoch: Annotated[Literal["s", "ms", "us"], keyword(r"\w+")] | None = None
+    value: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_form(cls, given: Any) -> Any:
+        table = given if isinstance(given, dict) else {"from": given}
+        if table.keys() not in ({"from"}, {"from", "epoch"}, {"value"}):
+            raise ValueError(
+                'write "payload.at", or { from = "payload.at", epoch = "ms" }, or { value = "text" }'
+            )
+        return table
+
+
+class ChildSettings(Section):
+    """`[[sinks.NAME.upsert.children]]`: a table with a row for each element of an array in the payload."""
+
+    table: str
+    array: Annotated[JsonPath, keyword(r"\w+")] = Field(alias="from")
+    parent: dict[str, str] = Field(min_length=1)
+    columns: dict[str, ColumnSource]
+
+    @model_validator(mode="after")
+    def _array_and_parent_are_usable(self) -> Self:
+        if not re.fullmatch(r"payload(\..+)?", self.array):
+            raise ValueError("`from` names an array in the payload, such as payload.items")
+        if both := self.parent.keys() & self.columns.keys():
+            raise ValueError(f"{min(both)!r} is in `parent`, so leave it out of `columns`")
+        return self
+
+
 class UpsertSettings(Section):
     """`[sinks.NAME.upsert]`: a read model's table, and the source of each column."""
 
     table: str
     key: Names = Field(min_length=1)
     version: str | None = None
-    columns: dict[str, Annotated[str, keyword(r"\w+")]]
+    columns: dict[str, ColumnSource]
+    delete_on: Names = []
+    children: Annotated[
+        list[ChildSettings], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)
+    ] = []
 
     @model_validator(mode="after")
     def _key_and_version_have_sources(self) -> Self:
@@ -157,6 +230,8 @@ class SinkSettings(Section):
     topics: Topics = []
     group: str | None = None
     format: SinkFormat = "json"
+    decode_types: bool = False
+    decode_keys: bool = True
     start: Literal["earliest", "latest", "error"] = "earliest"
     group_offsets: Literal["honour", "ignore"] = "honour"
     on_id_collision: Literal["drop", "park"] = "drop"
@@ -187,6 +262,19 @@ class SinkSettings(Section):
             raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
         if self.sagas and not FORMATS[self.format].is_json:
             raise ValueError(f'saga replies are JSON, so this sink cannot have format = "{self.format}"')
+        return self
+
+    @model_validator(mode="after")
+    def _every_setting_can_take_effect(self) -> Self:
+        if self.decode_types and not FORMATS[self.format].has_types:
+            raise ValueError(
+                f'decode_types needs records with a schema, and format = "{self.format}" has none'
+            )
+        if not (self.decode_keys or FORMATS[self.format].may_use_registry):
+            raise ValueError('decode_keys is only for the formats "registry" and "debezium"')
+        deleting = self.upsert.delete_on if self.upsert and self.event_types else []
+        if skipped := [name for name in deleting if name not in self.event_types]:
+            raise ValueError(f"upsert.delete_on has {skipped[0]!r}, which event_types skips: add it there")
         return self
 
 
@@ -228,6 +316,7 @@ class Settings(Section):
 
     database: DatabaseSettings = DatabaseSettings()
     kafka: KafkaSettings = KafkaSettings()
+    registry: RegistrySettings = RegistrySettings()
     outbox: OutboxSettings = OutboxSettings()
     inbox: InboxSettings = InboxSettings()
     sinks: dict[Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=200)], SinkSettings] = {}

@@ -77,6 +77,15 @@ def _topic(name: str) -> str:
     return name
 
 
+def _without_wildcard(path: str) -> str:
+    if not path.startswith("header.") and re.search(r"(^|\.)\*(\.|$)|\[\*\](\.|$)", path):
+        raise ValueError(
+            "a path leads to one value, and has no wildcard. Pick an element by its number, as in items.0.sku, "
+            "or give each element a row with an upsert's children"
+        )
+    return path
+
+
 def _beside_settings_file(path: Path, info: ValidationInfo) -> Path:
     directory: Path = (info.context or {}).get("directory", Path())
     return directory / path
@@ -87,6 +96,8 @@ Timeout = Annotated[float, BeforeValidator(parse_duration), Field(ge=1, le=86400
 Retention = Annotated[float, BeforeValidator(parse_retention), Field(gt=0)]
 Names = Annotated[list[str], BeforeValidator(_split)]
 Topics = Annotated[list[Annotated[str, AfterValidator(_topic)]], BeforeValidator(_split)]
+NO_WILDCARD = AfterValidator(_without_wildcard)
+JsonPath = Annotated[str, NO_WILDCARD]
 Addresses = Annotated[str, BeforeValidator(_join)]
 Text = Annotated[str, BeforeValidator(_text)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]

@@ -69,5 +69,9 @@ class KafkaUnavailable(Unavailable):
     """Kafka did not answer a request, or refused it."""
 
 
+class RegistryUnavailable(Unavailable):
+    """The schema registry did not answer a request, or refused it."""
+
+
 class BadEvent(Exception):
     """This event cannot be published or applied, and is to be parked."""

@@ -4,7 +4,7 @@ import re
 
 import psycopg
 
-from relay.errors import BadEvent, KafkaUnavailable, RelayError
+from relay.errors import BadEvent, KafkaUnavailable, RegistryUnavailable, RelayError
 from relay.errors.secrets import redact
 
 _LONGEST_DESCRIPTION = 2000
@@ -27,7 +27,7 @@ _ANY_QUOTED = re.compile(
 
 def describe(error: BaseException) -> str:
     """An error as one line of bounded length, without secrets, that PostgreSQL can always store."""
-    if isinstance(error, RelayError | BadEvent | KafkaUnavailable):
+    if isinstance(error, RelayError | BadEvent | KafkaUnavailable | RegistryUnavailable):
         text = str(error)
     elif isinstance(error, psycopg.Error) and error.diag.message_primary:
         detail = error.diag.message_detail and f"DETAIL: {error.diag.message_detail}"

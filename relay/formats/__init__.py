@@ -8,14 +8,17 @@ from contextlib import suppress
 from functools import cache
 
 from relay.config.formats import FORMATS, KEY_FORMATS
-from relay.formats.base import Converter, Format, RecordHeaders
+from relay.formats.base import Converter, Format, MustWait, RecordHeaders, SchemaNeeded, WireEvent
 from relay.formats.cloudevents import ENVELOPE_HEADERS, fill_id_and_type
 
 __all__ = [
     "ENVELOPE_HEADERS",
     "Converter",
     "Format",
+    "MustWait",
     "RecordHeaders",
+    "SchemaNeeded",
+    "WireEvent",
     "fill_id_and_type",
     "format_of_key",
     "load_format",
@@ -27,7 +30,7 @@ def load_format(name: str) -> Format:
     """A new instance of the format that a setting names."""
     entry = FORMATS[name]
     implementation: type[Format] = pkgutil.resolve_name(f"{__name__}.{entry.implementation}")
-    return implementation(name, is_json=entry.is_json)
+    return implementation(name, is_json=entry.is_json, has_types=entry.has_types)
 
 
 def format_of_key(key: bytes) -> Format | None:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from relay.config import OutboxSettings
@@ -21,11 +22,8 @@ _JSON_TYPE = re.compile(r"[^;]*[/+]json\s*(;|$)", re.IGNORECASE)
 class CloudEvents(Format):
     """Leaves the payload as it is, and adds the event's attributes as `ce_` headers."""
 
-    def prepare(self, settings: OutboxSettings, outbox: str, payload: Column | None) -> None:
+    def prepare(self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column]) -> None:
         self._source = (settings.source or f"/{quote(outbox)}").encode()
-
-    def encode(self, payload: bytes | None) -> bytes | None:
-        return payload
 
     def encode_headers(
         self, given: RecordHeaders, standard: RecordHeaders, key: bytes | None
@@ -74,7 +72,7 @@ def fill_id_and_type(event: Event) -> None:
 
 def _from_structured(raw: bytes, *, as_bytes: bool) -> tuple[dict[str, str | None], bytes]:
     """A structured CloudEvent as the headers and the value of its binary form."""
-    attributes = members(raw.decode())
+    attributes = members(raw.decode("utf-8-sig"))
     if not all(scalar(attributes.get(name, "null")) for name in ("id", "source")):
         raise BadEvent("a structured CloudEvent is one JSON object with an id and a source, and this is not")
     content_type = scalar(attributes.pop("datacontenttype", "null")) or "application/json"

@@ -4,6 +4,7 @@ import json
 import re
 
 from relay.errors import BadEvent
+from relay.formats.framing import is_framed
 
 # Checks the grammar without building numbers, of which Python refuses some that PostgreSQL takes.
 SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=int)
@@ -39,20 +40,35 @@ def check_jsonb(raw: bytes) -> None:
     try:
         SCANNER.decode(raw.decode())
     except ValueError as error:
-        raise not_json(error) from None
+        raise not_json(error, raw) from None
     except RecursionError:
         return
     if _NUL_ESCAPE.search(raw):
         raise BadEvent('the value holds \\u0000, which jsonb cannot store. format = "bytes" can')
 
 
-def not_json(error: BaseException) -> BadEvent:
+def not_json(error: BaseException, raw: bytes | None) -> BadEvent:
+    if raw and is_framed(raw):
+        return BadEvent(
+            "the value is not JSON: it begins as a schema registry's records do. "
+            'Set format = "registry" and registry.url'
+        )
     return BadEvent(f'the value is not JSON ({error}). For other content, set format = "bytes"')
 
 
 def field(raw: bytes, path: list[str]) -> str | None:
     """The value at a path in a JSON document, as text. None if it is null or absent."""
-    text = raw.decode()
+    text = raw.decode("utf-8-sig")
     for name in path:
-        text = members(text).get(name, "null")
+        text = (_elements(text) if text.lstrip().startswith("[") else members(text)).get(name, "null")
     return scalar(text)
+
+
+def _elements(text: str) -> dict[str, str]:
+    """The text of each element of a JSON array, by its number."""
+    found, position = {}, text.index("[") + 1
+    for number in range(len(SCANNER.decode(text))):
+        start = _skip(text, position)
+        _, position = SCANNER.raw_decode(text, start)
+        found[str(number)] = text[start:position]
+    return found

@@ -10,8 +10,5 @@ class Plain(Format):
 
     is_plain = True
 
-    def encode(self, payload: bytes | None) -> bytes | None:
-        return payload
-
     def decode(self, event: Event, key: bytes | None) -> None:
         cloudevents.decode(event, as_bytes=not self.is_json)

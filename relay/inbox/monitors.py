@@ -84,7 +84,9 @@ class LagMonitor:
             behind = {
                 (assignment, assignment.fetched): before.get((assignment, assignment.fetched), now)
                 for partition, assignment in member.assignments.copy().items()
-                if assignment.position and not member.paused and ends.get(partition, 0) > assignment.fetched
+                if assignment.position
+                and not (member.paused or assignment.awaited_schema)
+                and ends.get(partition, 0) > assignment.fetched
             }
             self._behind |= behind
             waited = now - min(behind.values(), default=now)

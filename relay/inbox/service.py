@@ -39,7 +39,13 @@ def build_handler(settings: Settings, sink: str) -> Handler | None:
     if own.sql:
         return SqlHandler(own.sql, f"{prefix}.sql", as_bytes=not wire_format.is_json)
     if own.upsert:
-        return UpsertHandler(own.upsert, f"{prefix}.upsert", schema_of(settings.database), wire_format)
+        return UpsertHandler(
+            own.upsert,
+            f"{prefix}.upsert",
+            schema_of(settings.database),
+            wire_format,
+            key_is_aggregate=not own.aggregate_id,
+        )
     return None
 
 

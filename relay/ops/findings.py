@@ -90,6 +90,8 @@ LOCKED_FIX = (
 
 
 def waiting_fix(db: RelayDatabase, topic: str, error: str) -> str:
+    if "schema registry" in error:
+        return db.command("doctor")
     action = "--create" if "does not exist" in error else "--describe"
     brokers = db.settings.kafka.brokers or "BROKERS"
     return shlex.join(["kafka-topics.sh", "--bootstrap-server", brokers, action, "--topic", topic])

@@ -15,9 +15,11 @@ from typing import Any, Literal
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings, limits
-from relay.errors import BadEvent, RelayError
-from relay.formats import jsontext, load_format
+from relay.errors import BadEvent, RegistryUnavailable, RelayError
+from relay.formats import SchemaNeeded, jsontext, load_format
 from relay.formats.text import as_text
+from relay.inbox.consumer.records import Received
+from relay.ops.records import decoded_payload
 from relay.outbox.store import Store, open_store
 from relay.outbox.store.held_events import HeldEvents, HeldRow
 from relay.postgres import audit
@@ -118,7 +120,35 @@ class Parked:
         for group in self._own_groups(entries):
             with self._conn.atomic(self._begin):
                 found |= self._read(group)
+            for entry, record in self._records(group).items():
+                if entry in found:
+                    found[entry] |= self._decoded(entry, record)
         return found
+
+    def _records(self, group: list[Entry]) -> dict[Entry, Received]:
+        """A sink's events as they will be retried, if the settings say how to decode them."""
+        own = self._settings.sinks.get(group[0].name)
+        is_encoded = self._settings.registry.url or (own and load_format(own.format).has_types)
+        if group[0].side != "sink" or not is_encoded:
+            return {}
+        with self._conn.atomic(self._begin):
+            rows = self._conn.run(self._queries["records"], **_addresses(group)).fetchall()
+        return {
+            group[place - 1]: Received(
+                "",
+                key=key,
+                value=value if corrected is None else corrected,
+                raw_headers=list(zip(map(bytes.decode, names or ()), values or (), strict=True)),
+            )
+            for place, _partition, _offset, _timestamp, key, value, corrected, names, values in rows
+        }
+
+    def _decoded(self, entry: Entry, record: Received) -> Content:
+        try:
+            payload = decoded_payload(self._settings.sinks.get(entry.name), self._settings.registry, record)
+        except RegistryUnavailable as error:
+            return {"not_decoded": str(error)}
+        return {"decoded": payload} if payload else {}
 
     def content(self, entry: Entry) -> Content | None:
         return self.contents([entry]).get(entry)
@@ -134,6 +164,10 @@ class Parked:
     def correct(self, entry: Entry, payload: bytes) -> bool:
         """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
         [group] = self._own_groups([entry])
+        if len(payload) > limits.EVENT_BYTES:
+            raise RelayError(f"The payload is longer than the limit of {limits.EVENT_BYTES:,} bytes.")
+        if entry.side == "sink":
+            payload = self._as_value(entry, payload)
         with self._conn.atomic(self._begin):
             before = self._lock_and_read(group)
             if not before:
@@ -192,19 +226,25 @@ class Parked:
             return {group[place - 1]: _record_content(record) for place, *record in records}
         return {group[place]: row for place, row in self._outbox_events.read(_held_rows(group)).items()}
 
+    def _as_value(self, entry: Entry, payload: bytes) -> bytes:
+        """A corrected payload as its sink reads it. It may fetch a schema, so it runs outside any transaction."""
+        own = self._settings.sinks.get(entry.name)
+        if own is None:
+            return payload.removeprefix(codecs.BOM_UTF8)
+        wire_format, record = load_format(own.format), self._records([entry]).get(entry)
+        wire_format.configure(self._settings.registry, own)
+        while True:
+            try:
+                return wire_format.correction(record.value if record else None, payload)
+            except SchemaNeeded as schema:
+                schema.fetch()
+            except (BadEvent, ValueError) as error:
+                why = error if isinstance(error, BadEvent) else jsontext.not_json(error, payload)
+                raise RelayError(f"Sink {entry.name} would park this payload too: {why}.") from None
+
     def _correct(self, entry: Entry, payload: bytes) -> None:
-        if len(payload) > limits.EVENT_BYTES:
-            raise RelayError(f"The payload is longer than the limit of {limits.EVENT_BYTES:,} bytes.")
         if entry.side == "sink":
-            own = self._settings.sinks.get(entry.name)
-            exact = own is not None and not load_format(own.format).is_json
-            value = payload if exact else payload.removeprefix(codecs.BOM_UTF8)
-            if own is not None and not exact:
-                try:
-                    jsontext.check_jsonb(value)
-                except BadEvent as error:
-                    raise RelayError(f"Sink {entry.name} would park this payload too: {error}.") from None
-            self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=value)
+            self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=payload)
         else:
             self._outbox_events.correct(_held_rows([entry])[0], payload)
 

@@ -4,14 +4,17 @@ from collections.abc import Generator
 from contextlib import closing
 from datetime import timedelta
 
-from relay.config import Settings, SinkSettings
+from relay.config import RegistrySettings, Settings, SinkSettings
 from relay.formats import load_format, unwrap_key
+from relay.formats.framing import is_framed
 from relay.formats.text import as_text
 from relay.inbox.consumer.records import Received, RecordReader
 from relay.kafka.scanner import Stretches, scan
 
 # The most by which the database's clock and a publisher's are assumed to differ.
 CLOCK_SLACK = timedelta(minutes=1)
+
+_BY_REGISTRY = SinkSettings(format="registry")
 
 
 def scan_events(settings: Settings, stretches: Stretches) -> Generator[Received, None, None]:
@@ -22,14 +25,28 @@ def scan_events(settings: Settings, stretches: Stretches) -> Generator[Received,
             yield reader.read(*record)
 
 
-def as_read_by(sink: SinkSettings, record: Received) -> Received:
+def as_read_by(sink: SinkSettings, registry: RegistrySettings, record: Received) -> Received:
     """The event as this sink reads it. Its settings may take the id or the aggregate from elsewhere in the record."""
     if not (sink.event_id or sink.aggregate_id) and load_format(sink.format).is_plain:
         return record
     position = (record.topic, record.partition, record.offset, record.timestamp)
-    return RecordReader(sink).read(*position, record.key, record.value, record.raw_headers)
+    return RecordReader(sink, registry).fetch_and_read(
+        *position, record.key, record.value, record.raw_headers
+    )
 
 
-def unwrapped_key(record: Received) -> str | None:
-    """The aggregate id inside a key that is in one of Kafka Connect's JSON forms. Any other key as it is."""
+def unwrapped_key(record: Received, registry: RegistrySettings) -> str | None:
+    """The aggregate id inside a key that Kafka Connect or a registry's serializer wrote. Any other key as it is."""
+    if registry.url and record.key and is_framed(record.key):
+        return as_read_by(_BY_REGISTRY, registry, Received("", key=record.key)).aggregate_id
     return as_text(unwrap_key(record.key))
+
+
+def decoded_payload(sink: SinkSettings | None, registry: RegistrySettings, record: Received) -> str | None:
+    """A record's payload as JSON, if its value is in another form. Raises RegistryUnavailable."""
+    if sink is None or load_format(sink.format).is_plain:
+        if not (registry.url and record.value and is_framed(record.value)):
+            return None
+        sink = _BY_REGISTRY
+    event = as_read_by(sink.model_copy(update={"event_id": None, "aggregate_id": None}), registry, record)
+    return None if event.problem or event.raw == record.value else as_text(event.as_json or event.raw)

@@ -18,7 +18,7 @@ from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
 from relay.ops.findings import LOCKED_FIX, gap_command, start_command, waiting_fix
 from relay.ops.parked import Parked
-from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
+from relay.ops.records import CLOCK_SLACK, as_read_by, decoded_payload, scan_events, unwrapped_key
 from relay.ops.sink_lookup import find_in_sink, ids_of_aggregate
 from relay.ops.traced_event import Blocker, EventStatus, RecordPosition, TracedEvent
 from relay.ops.unreachable import Unreachable, noting_unreachable
@@ -27,6 +27,7 @@ from relay.outbox.store import Store
 from relay.outbox.store.history import History, Search, TracedRow
 
 _MOST_POSITIONS = 20
+_LONGEST_PAYLOAD = 2000
 
 
 @dataclass
@@ -195,7 +196,7 @@ class Tracer:
         total, term = sum(map(len, stretches.values())), self._term
         with closing(scan_events(self._kafka, stretches)) as records:
             for count, record in enumerate(records):
-                aggregate = term if record.aggregate_id == term else unwrapped_key(record)
+                aggregate = term if record.aggregate_id == term else self._aggregate_of(record)
                 if record.id in self._events or term in (record.id, aggregate):
                     self._note_record(record, aggregate)
                 if count % 1000 == 0:
@@ -204,17 +205,34 @@ class Tracer:
                         return False
         return True
 
+    def _aggregate_of(self, record: Received) -> str | None:
+        with noting_unreachable("schema registry", self._trace.unreached):
+            return unwrapped_key(record, self._kafka.registry)
+        return record.aggregate_id
+
+    def _decode(self, record: Received) -> str | None:
+        """As a sink of its topic does, or else by the registry."""
+        readers = [(s.settings, db.settings.registry) for db, s in self._sinks if record.topic in s.topics]
+        with noting_unreachable("schema registry", self._trace.unreached):
+            for sink, registry in [*readers, (None, self._kafka.registry)]:
+                if payload := decoded_payload(sink, registry, record):
+                    return payload[:_LONGEST_PAYLOAD] + "..." * (len(payload) > _LONGEST_PAYLOAD)
+        return None
+
     def _note_record(self, record: Received, aggregate: str | None) -> None:
         new = TracedEvent(record.id, record.type, aggregate, record.topic)
         event = self._events.setdefault(record.id, new)
         if event.sequence is None:
             event.sequence, event.created_at = record.sequence, record.occurred_at
+        if not event.records:
+            event.decoded = self._decode(record)
         if len(event.records) < _MOST_POSITIONS:
             at = datetime.fromtimestamp(min(max(record.timestamp / 1000, 0), 2**35), UTC)
             event.records.append(RecordPosition(record.topic, record.partition, record.offset, at))
-        for _, sink in self._sinks:
+        for db, sink in self._sinks:
             if sink.settings.event_id:
-                self._aliases.setdefault((sink.name, record.id), as_read_by(sink.settings, record).id)
+                as_read = as_read_by(sink.settings, db.settings.registry, record)
+                self._aliases.setdefault((sink.name, record.id), as_read.id)
         if len(self._events) > 4 * self._limit + 1000:
             newest = sorted(self._events.items(), key=lambda item: item[1].sort_key())[-self._limit - 1 :]
             self._events = dict(newest)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psycopg
 
-from relay.errors import Unavailable
+from relay.errors import RegistryUnavailable, Unavailable
 from relay.errors.text import describe
 from relay.ops.database import UndescribedOutbox
 
@@ -30,5 +30,6 @@ def noting_unreachable(server: str, unreached: list[Unreachable]) -> Iterator[No
         Unavailable,
         UndescribedOutbox,
     ) as error:
+        server = "schema registry" if isinstance(error, RegistryUnavailable) else server
         if all(known.server != server for known in unreached):
             unreached.append(Unreachable(server, describe(error)))

@@ -223,7 +223,9 @@ class Verifier:
     def _read_records(self, stretches: Stretches) -> None:
         total = sum(map(len, stretches.values()))
         custom_sinks = [
-            (n, s) for n, (_, s) in enumerate(self._sinks) if s.settings.event_id or s.settings.event_types
+            (n, db, s)
+            for n, (db, s) in enumerate(self._sinks)
+            if s.settings.event_id or s.settings.event_types
         ]
         wrapped = any(not load_format(db.settings.outbox.key_format).is_plain for db in self._databases)
 
@@ -231,13 +233,13 @@ class Verifier:
             for done, r in enumerate(scan_events(self._kafka, stretches)):
                 if done % _BATCH == 0:
                     self._progress("Reading Kafka", done, total)
-                for number, sink in custom_sinks:
-                    read = as_read_by(sink.settings, r)
+                for number, db, sink in custom_sinks:
+                    read = as_read_by(sink.settings, db.settings.registry, r)
                     self._add(
                         "reading", [(number, r.topic, r.partition, r.offset, read.id, sink.wants(read.type))]
                     )
                 created = r.occurred_at and r.occurred_at.timestamp()
-                key = unwrapped_key(r) if wrapped else r.aggregate_id
+                key = unwrapped_key(r, self._kafka.registry) if wrapped else r.aggregate_id
                 key = key and key[:1024]
                 yield r.topic, r.id, r.partition, r.offset, key, r.sequence, created, r.timestamp / 1000
 

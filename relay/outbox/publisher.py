@@ -12,8 +12,8 @@ from relay.outbox.store import Store, StoreLink, Unreadable
 from relay.postgres.connection import SESSION
 from relay.postgres.pipeline import Statement
 
-# How many times a batch is rolled back to fetch metadata for new topics. Then it goes without those still unknown.
-_METADATA_FETCHES = 3
+# How many times a batch is rolled back to fetch new topics' metadata or schemas. Then it goes without those.
+_METADATA_FETCHES = 4
 _STANDBY_POLL = 0.05
 
 
@@ -27,7 +27,7 @@ def publish_batch(
 ) -> Batch | None:
     """One transaction, for a worker or for the retrier. Returns None if `claim`, which begins it, found nothing.
 
-    Raises UnknownTopics, having sent nothing, if Kafka must be asked about a topic first. May raise BatchAborted.
+    Raises UnknownTopics, having sent nothing, if metadata must be fetched first. May raise BatchAborted.
     """
     with delivery.transaction(), store.conn.atomic(None):
         batch = claim()

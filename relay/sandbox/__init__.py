@@ -4,6 +4,7 @@ from relay.sandbox.downloads import conda_package, maven_artifacts
 from relay.sandbox.kafka import Broker, Kafka
 from relay.sandbox.postgres import Postgres
 from relay.sandbox.process import Process, SandboxError, Workspace, free_port
+from relay.sandbox.registry import SchemaRegistry
 from relay.sandbox.servers import running
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Postgres",
     "Process",
     "SandboxError",
+    "SchemaRegistry",
     "Workspace",
     "conda_package",
     "free_port",

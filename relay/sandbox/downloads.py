@@ -22,7 +22,7 @@ from relay.sandbox.process import SandboxError, Workspace
 
 OLDEST_JAVA = 17
 JAVA_AND_MAVEN = ("openjdk=21", "maven=3")
-COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1"
 POM = """<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>sandbox</groupId><artifactId>sandbox</artifactId><version>0</version>
@@ -127,26 +127,36 @@ def _machine_trust_options(store: Path) -> str:
 
 def maven_artifacts(*coordinates: str) -> Path:
     """The folder of jars that holds these "group:artifact:version" and all they need at run time."""
+    dependencies = "".join(DEPENDENCY.format(*each.split(":")) for each in coordinates)
+    fill = functools.partial(
+        _run_maven, dependencies, ["-DincludeScope=runtime", f"{PLUGIN}:copy-dependencies"]
+    )
+    return _cached(coordinates, " ".join(coordinates[0].split(":")[1:]), fill)
 
-    def resolve(folder: Path) -> None:
-        env = {**os.environ, "JAVA_HOME": str(java_home())}
-        maven = shutil.which("mvn") or conda_package(*JAVA_AND_MAVEN) / "bin" / "mvn"
-        columns = SpinnerColumn(), TextColumn("{task.completed} files fetched"), TimeElapsedColumn()
-        with (
-            Workspace() as workspace,
-            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
-        ):
-            if java_home().is_relative_to(cache_folder()):
-                trust = _machine_trust_options(workspace.path / "authorities.jks")
-                env["MAVEN_OPTS"] = f"{trust} {env.get('MAVEN_OPTS', '')}"
-            dependencies = "".join(DEPENDENCY.format(*each.split(":")) for each in coordinates)
-            workspace.write("pom.xml", POM.format(dependencies))
-            options = ["--batch-mode", "-DincludeScope=runtime", f"-DoutputDirectory={folder}"]
-            process = workspace.start("Maven", [maven, *options, COPY_DEPENDENCIES], env=env)
-            task = progress.add_task("", total=None)
-            while process.returncode is None:
-                progress.update(task, completed=process.log.read_bytes().count(b"Downloaded from"))
-                time.sleep(0.2)
-            process.check_success()
 
-    return _cached(coordinates, " ".join(coordinates[0].split(":")[1:]), resolve)
+def maven_archive(coordinates: str) -> Path:
+    """The folder in which one "group:artifact:version:type:classifier" is unpacked."""
+    fill = functools.partial(_run_maven, "", [f"-Dartifact={coordinates}", f"{PLUGIN}:unpack"])
+    return _cached((coordinates,), " ".join(coordinates.split(":")[1:3]), fill)
+
+
+def _run_maven(dependencies: str, arguments: list[str], folder: Path) -> None:
+    env = {**os.environ, "JAVA_HOME": str(java_home())}
+    maven = shutil.which("mvn") or conda_package(*JAVA_AND_MAVEN) / "bin" / "mvn"
+    columns = SpinnerColumn(), TextColumn("{task.completed} files fetched"), TimeElapsedColumn()
+    with (
+        Workspace() as workspace,
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        if java_home().is_relative_to(cache_folder()):
+            trust = _machine_trust_options(workspace.path / "authorities.jks")
+            env["MAVEN_OPTS"] = f"{trust} {env.get('MAVEN_OPTS', '')}"
+        workspace.write("pom.xml", POM.format(dependencies))
+        process = workspace.start(
+            "Maven", [maven, "--batch-mode", f"-DoutputDirectory={folder}", *arguments], env=env
+        )
+        task = progress.add_task("", total=None)
+        while process.returncode is None:
+            progress.update(task, completed=process.log.read_bytes().count(b"Downloaded from"))
+            time.sleep(0.2)
+        process.check_success()

@@ -7,13 +7,14 @@ ON CONFLICT (consumer_name, event_id) DO NOTHING;
 -- Stores the events of a sink without a handler. Returns the new ids, or NULL if all are new, as is usual.
 WITH new AS (
     INSERT INTO {table} (consumer_name, event_id, aggregate_type, aggregate_id, event_type,
-                         kafka_topic, kafka_partition, kafka_offset, {content}, headers, relay_fingerprint)
-    SELECT {sink}, id, aggregate_type, aggregate_id, type, topic, partition, "offset", content::{content_type},
+                         kafka_topic, kafka_partition, kafka_offset, {content_columns}, headers, relay_fingerprint)
+    SELECT {sink}, id, aggregate_type, aggregate_id, type, topic, partition, "offset", {contents},
            headers::jsonb, fingerprint
     FROM unnest(%(ids)s::text[], %(aggregate_types)s::text[], %(aggregate_ids)s::text[], %(types)s::text[],
-                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(contents)s::{sent_type}[],
-                %(headers)s::text[], %(fingerprints)s::bigint[])
-         AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", content, headers, fingerprint)
+                %(topics)s::text[], %(partitions)s::int[], %(offsets)s::bigint[], %(payloads)s::text[],
+                %(raws)s::bytea[], %(headers)s::text[], %(fingerprints)s::bigint[])
+         AS event(id, aggregate_type, aggregate_id, type, topic, partition, "offset", payload, raw, headers,
+                  fingerprint)
     {on_conflict}
     RETURNING event_id
 )
@@ -53,6 +54,9 @@ CROSS JOIN LATERAL (
 -- Keeps the original fingerprint of an event whose payload was corrected, since a repeat has the original payload.
 UPDATE {table} i SET relay_fingerprint = e.fingerprint FROM {schema}.sink_events e
 WHERE e.id = ANY (%(ids)s::bigint[]) AND i.consumer_name = {sink} AND i.event_id = e.event_id;
+
+-- name: has_records
+SELECT EXISTS (SELECT FROM {table} WHERE consumer_name = {sink});
 
 -- name: had_handler
 -- Whether the sink has run with a handler, judged by one dedup record. A handler's records have no headers, and

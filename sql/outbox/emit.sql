@@ -1,17 +1,17 @@
 -- name: call
-SELECT {function}(%(aggregate_type)s::text, %(aggregate_id)s::text, %(event_type)s::text, %(payload)s::jsonb,
+SELECT {function}(%(aggregate_type)s::text, %(aggregate_id)s::text, %(event_type)s::text, %(payload)s::{payload},
                   %(headers)s::jsonb, %(topic)s::text, %(event_id)s::text);
 
 -- name: function
 CREATE OR REPLACE FUNCTION {function}(
-    aggregate_type text, aggregate_id text, event_type text, payload jsonb,
+    aggregate_type {text}, aggregate_id text, event_type text, payload {payload},
     headers jsonb DEFAULT NULL, topic text DEFAULT NULL, event_id text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS {body};
 
 -- name: body
 -- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
 -- order is commit order. relay.trace is set by a sink for the event that it is handling. The limits are
--- those of relay/limits.py.
+-- those of relay/config/limits.py.
 <<emit>>
 DECLARE
     new_id text := coalesce(event_id, {schema}.new_event_id()::text);
@@ -21,7 +21,7 @@ DECLARE
         WHEN octet_length(event_id) > 1024 THEN 'event_id is longer than the limit of 1,024 bytes'
         WHEN octet_length(aggregate_id) > 1024 THEN 'aggregate_id is longer than the limit of 1,024 bytes'
         WHEN octet_length(headers::text) > 262144 THEN 'headers are longer than the limit of 262,144 bytes'
-        WHEN octet_length(payload::text) > 33554432 THEN 'payload is longer than the limit of 33,554,432 bytes'
+        WHEN octet_length({payload}) > 33554432 THEN 'payload is longer than the limit of 33,554,432 bytes'
     END;
 BEGIN
     IF jsonb_typeof(headers) <> 'object' THEN

@@ -24,12 +24,15 @@ convert_to({value}, {encoding});
 -- name: json_path
 ({value} #>> {path}::text[]);
 
+-- name: text_json_path
+{schema}.json_key({value}, {path}::text[]);
+
 -- name: readable_json
 -- The json type stores escapes that its own operators refuse: NUL and half surrogates. Escaped backslashes
 -- are spelled another way first, so that every backslash left starts an escape.
 regexp_replace(replace({value}::text, E'\\\\', E'\\u005c'),
     E'\\\\u0000|\\\\ud[89ab][0-9a-f][0-9a-f](?!\\\\ud[c-f])|(?<!\\\\ud[89ab]..)\\\\ud[c-f][0-9a-f][0-9a-f]',
-    E'\\\\ufffd', 'gi')::json;
+    E'\\\\ufffd', 'gi');
 
 -- name: hold
 -- An event without a key holds nothing but itself.

@@ -53,7 +53,7 @@ SELECT outbox, emit_function FROM {schema}.outboxes;
 
 -- name: function_body
 SELECT prosrc FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
-WHERE nspname = %(schema)s AND proname = %(name)s;
+WHERE nspname = %(schema)s AND proname = %(name)s AND proargtypes[3] = %(payload)s::text::regtype;
 
 -- name: register_outbox
 INSERT INTO {schema}.outboxes (outbox, emit_function) VALUES ({outbox}, {emit_function});

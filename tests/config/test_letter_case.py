@@ -71,7 +71,10 @@ def test_a_keyword_before_the_users_own_words():
         "header.Message-ID",
         "payload.Order.Id",
     )
-    assert sink.upsert.columns == {"Id": "aggregate_id", "Sum": "payload.Sum"}
+    assert {name: source.name for name, source in sink.upsert.columns.items()} == {
+        "Id": "aggregate_id",
+        "Sum": "payload.Sum",
+    }
     assert load('http.listen = "Office:80"').http.listen == "Office:80"
 
 

@@ -39,9 +39,15 @@ EVENTS = [
     *((f"order-{number % 17}", json.dumps({"number": number})) for number in range(40)),
 ]
 EXPAND = {"transforms.outbox.table.expand.json.payload": True}
+TOMBSTONES = {"transforms.outbox.route.tombstone.on.empty.payload": True}
 TYPED = {
     "uuids": ("uuid NOT NULL", "text NOT NULL", [(uuid.UUID(int=2**127 + 11), " not  JSON ")]),
     "numbers": ("bigint NOT NULL", "bytea", [(-(2**63), bytes(range(256))), (7, None)]),
+    "blank": (
+        "text NOT NULL",
+        "text",
+        [("a", None), ("b", ""), ("c", " \t\n"), ("d", "\u00a0"), ("e", " {}")],
+    ),
     "nullable": ("text", "json NOT NULL", [("a", '{ "kept" :\t1.0 }'), (None, "1")]),
 }
 
@@ -61,6 +67,7 @@ CONNECTORS = {
     "expanded": json_converters(schemas=False) | EXPAND,
     "expanded-schema": json_converters(schemas=True) | EXPAND,
     **{name: json_converters(schemas=True) | {"table.include.list": f"public.{name}"} for name in TYPED},
+    "blank": json_converters(schemas=True) | {"table.include.list": "public.blank", **TOMBSTONES},
     "headers": RELAY_TABLE | {"table.include.list": "common.outbox"},
 }
 
@@ -110,6 +117,7 @@ def test_the_same_rows_become_the_same_records(router, relay, topics, case):
     table, form = (case, "connect-schema") if case in TYPED else ("outbox", case)
     topic = topics.create(partitions=7)
     outbox = {"table": table, "topic": topic, "format": form, "key_format": form, "floor": False}
+    outbox["tombstone_on_empty_payload"] = case == "blank"
     options = {"database": router.source, "settings": {"outbox": MAPPING | outbox}}
     router.source.execute(f"UPDATE {table} SET published_at = NULL")
     relay.run("migrate", **options)

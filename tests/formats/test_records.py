@@ -64,7 +64,7 @@ headers = st.none() | st.lists(
 )
 sinks = st.builds(
     SinkSettings,
-    format=st.sampled_from(["json", "bytes", "connect"]),
+    format=st.sampled_from(["json", "bytes", "connect", "debezium"]),
     event_id=st.sampled_from([None, None, "header.é", "payload.id"]),
     aggregate_id=st.sampled_from([None, None, "header.id", "payload.data.id"]),
 )
@@ -110,12 +110,12 @@ def test_members_agree_with_a_json_parser(value, indent):
 @given(st.text(), st.text(), st.sampled_from(["connect", "connect-schema"]))
 def test_a_sink_reads_back_the_connect_formats(key, value, form):
     writer = load_format(form)
-    writer.prepare(OutboxSettings(), "outbox", Column("payload", "jsonb"))
+    writer.prepare(OutboxSettings(), "outbox", {"payload": Column("payload", "jsonb")})
     event = read(writer.key_encoder(None)(key.encode()), writer.encode(value.encode()), format="connect")
     assert (event.aggregate_id, event.raw, event.problem) == (as_text(key), value.encode(), None)
 
 
-@pytest.mark.parametrize("key", ["A-1", "null", " 12", '"unclosed', "{x"])
+@pytest.mark.parametrize("key", ["A-1", "nullable", " 12", '"unclosed', "{x"])
 def test_the_connect_format_takes_keys_of_the_string_converter(key):
     assert read(key.encode(), b'"{}"', format="connect").aggregate_id == key
 

@@ -31,12 +31,15 @@ def record(id, key="A", payload=..., *, raw=None, **headers):
 class LocalSink:
     """Nothing is retried until a test asks. `function` and `batch_function` stand for an imported handler."""
 
-    def __init__(self, database, *, function=None, batch_function=None, name=None, retry=None, **own):
+    def __init__(
+        self, database, *, function=None, batch_function=None, name=None, retry=None, registry=None, **own
+    ):
         self.name = name or f"sink-{next(_names)}"
         self.settings = settings = Settings.model_validate(
             {
                 "database": {"url": database.url, "timeout": 120},
                 "sinks": {self.name: {"handler_timeout": 120, **own}},
+                "registry": {"url": registry} if registry else {},
                 "retry": retry or {"attempts": 1},
             },
             context={"directory": Path()},
@@ -60,7 +63,9 @@ class LocalSink:
 
     def read(self, records):
         return [
-            self.reader.read("orders", 0, next(self._offsets), 1, r["key"], r["value"], r["headers"])
+            self.reader.fetch_and_read(
+                "orders", 0, next(self._offsets), 1, r["key"], r["value"], r["headers"]
+            )
             for r in records
         ]
 

@@ -42,7 +42,7 @@ class Attempts:
         self._in_dry_runs = self._has_begun = False
         self.began = 0.0  # on the monotonic clock
         self._settings, self._queries, self._format, self._handler = settings, queries, wire_format, handler
-        self.inbox = Inbox(queries, stores=handler is None, as_bytes=not wire_format.is_json)
+        self.inbox = Inbox(queries, wire_format, stores=handler is None)
         # Without user code, PostgreSQL parses each payload, and Python checks them only after it has refused one.
         self.runs_user_code = not (handler is None or isinstance(handler, UpsertHandler))
         guard, unguard = (["guard"], ["unguard"]) if self.runs_user_code else ([], [])
@@ -177,7 +177,7 @@ class Attempts:
             try:
                 if self._handler:
                     self._handler.check_payload(event)
-                elif event.raw is not None and self._format.is_json:
+                elif event.raw is not None and self._format.is_json and not event.as_json:
                     jsontext.check_jsonb(event.raw)
             except BadEvent as error:
                 found = found or not event.problem

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psycopg
 
 from relay.config import RetrySettings
+from relay.formats import SchemaNeeded
 from relay.inbox.apply.applier import Applier
 from relay.inbox.apply.blame import PROCESS_DIED, Blame, Verdict
 from relay.inbox.apply.collisions import ID_COLLISION, was_renamed
@@ -63,6 +64,7 @@ class Retried(NamedTuple):
     outcome: BatchOutcome
     tried: list[Received]
     stopped: list[Received]  # the events that were parked, or began to wait
+    schemas_needed: list[SchemaNeeded]  # their holds were not tried, and are still due
 
 
 def count_holds(conn: Connection, queries: Queries) -> HoldCounts:
@@ -148,11 +150,18 @@ class SinkHolds:
         )
         row_ids: dict[Received, int] = {}
         renamed, corrected, accepting = set(), [], []
+        needed: dict[bytes, SchemaNeeded] = {}
         for row_id, event_id, digest, *record, names, values, is_corrected in rows:
+            if digest in needed:
+                continue
             hold = holds[digest]
             headers = list(zip(map(bytes.decode, names or ()), values or (), strict=True))
-            # A record with unreadable headers is applied without them only when an operator retries that record.
-            event = self._reader.read(*record, None if names == [] and not hold.error else headers)  # type: ignore[call-arg]
+            try:
+                # A record with unreadable headers is applied without them only when an operator retries it.
+                event = self._reader.read(*record, None if names == [] and not hold.error else headers)  # type: ignore[call-arg]
+            except SchemaNeeded as schema:
+                needed[digest] = schema
+                continue
             event.hold, row_ids[event] = digest, row_id
             if was_renamed(event, event_id):
                 event.id = event_id
@@ -188,7 +197,7 @@ class SinkHolds:
         conn.run(self._queries["update_holds"], **_state_columns(states), accepting=byteas(accepting))
         self.uncount_retries(conn, [digest for digest in holds if digest not in states])
         conn.run(self._queries["close_empty_holds"], holds=byteas(list(holds)))
-        return Retried(outcome, tried, stopped)
+        return Retried(outcome, tried, stopped, list(needed.values()))
 
     def _keep_fingerprints(self, conn: Connection, row_ids: list[int]) -> None:
         # A sink's role need not have the right to update the inbox. Without it, a repeat counts as a collision.

@@ -7,6 +7,7 @@ aside, since an older release may have done that without recording its settings.
 """
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from psycopg.types.json import Jsonb
 
 from relay.config import Settings
 from relay.config.formats import SINK_FORMATS
-from relay.errors import Refusal
+from relay.errors import ConfigError, Refusal
 from relay.inbox.consumer.records import Received, RecordReader, aggregate_digest, lone_digest
 from relay.kafka.cluster import Partition, partition_columns
 from relay.postgres.arrays import byteas, integers, texts
@@ -79,14 +80,17 @@ class Regrouper:
     def __init__(self, settings: Settings, sink: str) -> None:
         self._sink, self._own = sink, settings.sinks[sink]
         self._settings = self._own.model_dump(include={"format", "aggregate_id", "hold"})
-        self._readers = {
-            name: RecordReader(self._own.model_copy(update={"format": name})) for name in SINK_FORMATS
-        }
+        self._readers: dict[str, RecordReader] = {}
+        for name in SINK_FORMATS:
+            with suppress(ConfigError):  # a format that these settings cannot use
+                self._readers[name] = RecordReader(
+                    self._own.model_copy(update={"format": name}), settings.registry
+                )
         self._queries = Queries("inbox/regroup", schema=schema_of(settings.database), sink=sql.Literal(sink))
         self._checked: dict[Partition, _Checked] = {}
 
     def run(self, conn: Connection, partitions: Collection[Partition]) -> None:
-        """Moves the events that need it. Raises Refusal if a later event could overtake a hold."""
+        """Moves the events that need it. Raises Refusal if a later event could overtake a hold, or SchemaNeeded."""
         self._checked = {(t, n): _Checked(*rest) for t, n, *rest in conn.run(self._queries["checked"])}
         looked_at = set(partitions)
         if any(self._checked[p].settings != self._settings for p in partitions):

@@ -10,8 +10,8 @@ import psycopg
 from psycopg import sql
 from pydantic_core import to_json
 
-from relay.config import Settings
-from relay.formats import load_format
+from relay.config import Settings, SinkSettings
+from relay.formats import Format, load_format
 from relay.inbox.apply.collisions import fingerprint
 from relay.inbox.apply.overlap import Prepacker
 from relay.inbox.consumer.records import Received
@@ -19,7 +19,7 @@ from relay.postgres.arrays import byteas, encoded_texts, integers, texts
 from relay.postgres.catalog import Table
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import schema_of
-from relay.postgres.queries import Queries, compose, fragment
+from relay.postgres.queries import Queries, commas, compose, fragment
 
 # ON CONFLICT makes an insert a third slower. So a batch of this size is first tried without it, unless a recent one
 # had a repeat.
@@ -29,15 +29,15 @@ _REPEATS_EXPECTED_FOR = 60.0
 
 def sink_queries(settings: Settings, sink: str, table: Table | None = None) -> Queries:
     """One sink's named queries. Without `table`, only those on the relay's own tables can be used."""
-    as_bytes = sink in settings.sinks and not load_format(settings.sinks[sink].format).is_json
-    content, content_type, sent_type = ("raw", "bytea", "bytea") if as_bytes else ("payload", "jsonb", "text")
+    wire_format = load_format((settings.sinks.get(sink) or SinkSettings()).format)
+    contents = {"payload": "payload::jsonb"} if wire_format.is_json else {}
+    contents |= {"raw": "raw"} if wire_format.has_types or not wire_format.is_json else {}
     return Queries(
         "inbox/inbox",
         schema=schema_of(settings.database),
         sink=sql.Literal(sink),
-        content=sql.Identifier(content),
-        content_type=compose(content_type),
-        sent_type=compose(sent_type),
+        content_columns=commas(map(sql.Identifier, contents)),
+        contents=commas(map(compose, contents.values())),
         on_conflict=fragment("inbox/inbox", "skip_repeats"),
         **({"table": table.identifier} if table else {}),
     )
@@ -59,21 +59,34 @@ def positions(events: list[Received]) -> dict[str, object]:
 class Inbox:
     """Writes and looks up dedup records. For a sink without a handler, they also store the payload and headers."""
 
-    def __init__(self, queries: Queries, *, stores: bool, as_bytes: bool) -> None:
-        self._queries, self._stores = queries, stores
+    def __init__(self, queries: Queries, wire_format: Format, *, stores: bool) -> None:
+        self._queries, self._format, self._stores = queries, wire_format, stores
         self._insert, self._plain_insert = "store" if stores else "claim", queries.without("on_conflict")
         self._repeats_expected_until = 0.0
         self.on_send: Callable[[], None] = lambda: None
-        self._pack = byteas if as_bytes else encoded_texts
         self.prepacker = Prepacker(self._columns)
 
     def _columns(self, events: list[Received]) -> dict[str, object]:
         values = positions(events)
         values["aggregate_types"] = texts([event.aggregate_type for event in events])
         if self._stores:
-            values["contents"] = self._pack([event.raw for event in events])
+            is_json = self._format.is_json
+            values["payloads"] = encoded_texts(
+                [event.as_json or event.raw for event in events] if is_json else []
+            )
+            values["raws"] = byteas(self._bytes_of(events))
             values["headers"] = encoded_texts([to_json(event.headers) for event in events])
         return values
+
+    def _bytes_of(self, events: list[Received]) -> list[bytes | None]:
+        """For the `raw` column. An empty list stands for a NULL in every row."""
+        if not self._format.is_json:
+            return [event.raw for event in events]
+        return (
+            [e.typed if isinstance(e.typed, bytes) else None for e in events]
+            if self._format.has_types
+            else []
+        )
 
     def insert(self, conn: Connection, events: list[Received]) -> list[Received]:
         """Records the events, whose ids must differ, and returns those that were new."""

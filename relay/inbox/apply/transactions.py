@@ -7,7 +7,7 @@ from contextlib import suppress
 import psycopg
 
 from relay.config import Settings
-from relay.errors import ConfigError, Unavailable
+from relay.errors import ConfigError, RegistryUnavailable, Unavailable
 from relay.errors.text import describe
 from relay.inbox.apply.applier import Applier, StartAgain
 from relay.inbox.apply.blame import AttemptFailure, Blame
@@ -21,6 +21,7 @@ from relay.inbox.apply.witnesses import Witnesses
 from relay.inbox.batch import FetchedBatch
 from relay.inbox.consumer.offsets import SinkPosition
 from relay.inbox.consumer.records import Received, RecordReader
+from relay.inbox.consumer.sample import reads_json_in_bytes, require_some_json
 from relay.inbox.handlers.base import Handler
 from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.setup import open_inbox
@@ -54,10 +55,11 @@ class Transactions:
         self._settings, self._name, self._handler = settings, sink, handler
         self._sink = own = settings.sinks[sink]
         self._begin = opening(own.handler_timeout, lock=min(own.handler_timeout / 2, 5))
-        self.reader, self._blame = RecordReader(own), Blame()
+        self.reader, self._blame = RecordReader(own, settings.registry), Blame()
         self._journal = CallJournal(settings, sink, self._blame)
         self._witnesses = Witnesses(settings, cluster, self.reader, self._blame)
         self._begun_retries: list[bytes] = []
+        self._cluster, self._setting_that_needs_json = cluster, reads_json_in_bytes(settings, sink)
         self.abandoned = False  # set from another thread: the current batch must not commit
 
     def prepare(self, conn: Connection) -> None:
@@ -81,6 +83,9 @@ class Transactions:
                     fix="Start it with the settings that name the handler. To store its events from now on, "
                     f'set sinks.{self._name}.format = "{self._sink.format}".',
                 )
+        if self._setting_that_needs_json and not conn.value(self._queries["has_records"]):
+            require_some_json(self._settings, self._name, self._setting_that_needs_json, self._cluster)
+        self._setting_that_needs_json = None
 
     def look_for_crashes(self, conn: Connection) -> None:
         """Loads the call journal after an assignment. Only a Python handler can crash the process."""
@@ -131,7 +136,7 @@ class Transactions:
         return outcome
 
     def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> BatchOutcome | None:
-        """Tries the holds that are due, at most `most` events. Returns None if none was due."""
+        """Tries the holds that are due, at most `most` events. Returns None if none could be tried."""
         if self._begun_retries:  # the last round failed without a crash
             self._holds.uncount_retries(conn, self._begun_retries)
             self._begun_retries = []
@@ -145,7 +150,12 @@ class Transactions:
                 )
                 break
         self._begun_retries = []
-        self._committed(*retried)
+        self._committed(retried.outcome, retried.tried, retried.stopped)
+        try:
+            for schema in retried.schemas_needed:
+                schema.fetch()
+        except RegistryUnavailable:
+            return retried.outcome if retried.tried else None
         return retried.outcome
 
     def _find_witness(self, conn: Connection, suspect: Received, batch: FetchedBatch) -> bool:

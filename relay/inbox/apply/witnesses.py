@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 
 from relay.config import Settings
+from relay.errors import RegistryUnavailable
 from relay.inbox.apply.blame import Blame
 from relay.inbox.consumer.records import Received, RecordReader
 from relay.kafka.cluster import Cluster, Partition
@@ -63,7 +64,10 @@ class Witnesses:
         scanned, deadline, reached_end = [], None, True
         with closing(scan(self._settings, stretches)) as records:
             for r in records:
-                event = self._reader.read(*r)
+                try:
+                    event = self._reader.fetch_and_read(*r)
+                except RegistryUnavailable:
+                    break
                 self._scanned_to[r.topic, r.partition] = r.offset + 1
                 hold = self._reader.hold_of(event)
                 if hold not in heads and hash(hold) not in self._scanned_holds:

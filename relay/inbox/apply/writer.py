@@ -10,6 +10,7 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, Unavailable
+from relay.formats import SchemaNeeded
 from relay.inbox.apply.blame import AttemptFailure, names_of
 from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.apply.overlap import Overlap
@@ -104,7 +105,11 @@ class Writer:
     ) -> dict[Partition, SinkPosition]:
         """Decides and stores where each of these partitions starts."""
         self._transactions.look_for_crashes(self.connect())
-        return self.offsets.position(self.connect(), partitions, out_of_range)
+        while True:
+            try:
+                return self.offsets.position(self.connect(), partitions, out_of_range)
+            except SchemaNeeded as schema:  # for an event that is set aside
+                schema.fetch()
 
     def write(self, batch: FetchedBatch) -> Written:
         """Commits as much of the batch as fits in one transaction."""

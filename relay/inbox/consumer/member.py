@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from relay.config import Settings
-from relay.errors import KafkaUnavailable
+from relay.errors import KafkaUnavailable, RegistryUnavailable
+from relay.formats import SchemaNeeded
 from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.offsets import MARK, SinkPosition, reset_command
 from relay.inbox.consumer.protocols import fatal_error, group_properties
@@ -53,6 +55,7 @@ class Assignment:
     out_of_range: bool = False  # Kafka said that it does not have the offset
     gap: str | None = None
     position_after: float = 0.0  # when to look its position up again, on the monotonic clock
+    awaited_schema: SchemaNeeded | None = None  # the record at `fetched` needs it, and the registry is down
 
 
 class Member:
@@ -105,6 +108,7 @@ class Member:
 
         It calls the client at least once a second, so the sink stays in its group however long the writer takes.
         """
+        self._resume_where_schemas_came()
         now, fill = time.monotonic(), self._fill() + surplus
         if fill < 1:
             self._had_room = now
@@ -116,6 +120,15 @@ class Member:
             time.sleep(wait)
             return False
         return self.fetch(wait, self._limits.batch_size - len(self.buffer))
+
+    def _resume_where_schemas_came(self) -> None:
+        """Such a partition starts again from its stored offset, once its earlier events are written."""
+        for partition, assignment in self.assignments.items():
+            schema, position = assignment.awaited_schema, assignment.position
+            if schema and position and position.offset == assignment.fetched:
+                with suppress(RegistryUnavailable):
+                    schema.fetch()
+                    self.unposition([partition])
 
     def _fill(self) -> float:
         """The buffer's size, in batches."""
@@ -143,14 +156,31 @@ class Member:
                 continue
             topic, partition, offset = message.topic() or "", message.partition() or 0, message.offset() or 0
             assignment = assignments.get((topic, partition))
-            if assignment is None or assignment.position is None or offset < assignment.fetched:
+            if (
+                not (assignment and assignment.position)
+                or assignment.awaited_schema
+                or offset < assignment.fetched
+            ):
                 continue
             try:
                 headers = headers_of(message) or ()
             except (UnicodeDecodeError, SystemError):  # never ask again: that crashes the interpreter
                 headers = None
-            key, value = message.key(), message.value()
-            event = read(topic, partition, offset, message.timestamp()[1], key, value, headers)  # type: ignore[arg-type]
+            record: Any = (
+                topic,
+                partition,
+                offset,
+                message.timestamp()[1],
+                message.key(),
+                message.value(),
+                headers,
+            )
+            try:
+                event = read(*record)
+            except SchemaNeeded:
+                if not (fetched := self._fetch_and_read(assignment, record)):
+                    continue
+                event = fetched
             self.buffer.append(event)
             assignment.fetched = offset + 1
             size += event.size
@@ -158,11 +188,24 @@ class Member:
         if size:
             self.last_progress = time.monotonic()
 
+    def _fetch_and_read(self, assignment: Assignment, record: Any) -> Received | None:
+        """Pauses the record's partition if its schema cannot be fetched. The other partitions go on."""
+        while True:
+            try:
+                return self._reader.read(*record)
+            except SchemaNeeded as schema:
+                try:
+                    schema.fetch()
+                except RegistryUnavailable:
+                    assignment.awaited_schema = schema
+                    self._consumer.pause(_listed([record[:2]]))
+                    return None
+
     def _on_partition_event(self, message: Message, error: KafkaError) -> None:
         partition = message.topic() or "", -1 if (number := message.partition()) is None else number
         assignment = self.assignments.get(partition)
         if error.code() == KafkaError._PARTITION_EOF:
-            if assignment and assignment.position:
+            if assignment and assignment.position and not assignment.awaited_schema:
                 assignment.fetched = max(assignment.fetched, message.offset() or 0)
                 self.last_progress = time.monotonic()
             return
@@ -234,16 +277,14 @@ class Member:
         """Pauses these partitions and drops their buffered events, until their stored offsets are read again."""
         dropped = set(partitions)
         for partition in dropped:
-            self.assignments[partition].position = None
+            self.assignments[partition].position = self.assignments[partition].awaited_schema = None
         self._consumer.pause(_listed(dropped))
         self._drop(dropped)
 
     def set_paused(self, paused: bool) -> None:
         """Pauses or resumes every positioned partition. The client resumes after the last record that it delivered."""
         self.paused, self.last_progress = paused, time.monotonic()
-        positioned = _listed(
-            partition for partition, assignment in self.assignments.items() if assignment.position
-        )
+        positioned = _listed(p for p, a in self.assignments.items() if a.position and not a.awaited_schema)
         (self._consumer.pause if paused else self._consumer.resume)(positioned)
 
     def take_batch(self) -> FetchedBatch:

@@ -1,14 +1,17 @@
 """Reads any Kafka record as an event. A bad record raises nothing: its event carries the `problem`."""
 
+import codecs
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Any
 
-from relay.config import SinkSettings, limits
+from relay.config import RegistrySettings, SinkSettings, limits
 from relay.errors import BadEvent
 from relay.errors.text import describe
-from relay.event import UNREAD, Event
-from relay.formats import ENVELOPE_HEADERS, fill_id_and_type, jsontext, load_format
+from relay.event import UNREAD
+from relay.formats import ENVELOPE_HEADERS, SchemaNeeded, WireEvent, fill_id_and_type, jsontext, load_format
 from relay.formats.text import as_text
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -18,13 +21,17 @@ UNREADABLE_HEADERS = (
     "A retry applies the record without them"
 )
 
+USE_A_HEADER = "Name a header in its place, or set the format that the records have"
+
+_NO_REGISTRY = RegistrySettings()
+_BOM_START = codecs.BOM_UTF8[0]
 # Lengths in characters, which have up to four bytes. A record below these is within every limit.
 _SHORT_ID = limits.ID_BYTES // 4
 _SMALL_RECORD = limits.HEADER_BYTES // 4
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Received(Event):
+class Received(WireEvent):
     """An event together with the raw record that it came from, which is stored if the event is parked."""
 
     timestamp: int = 0
@@ -36,16 +43,13 @@ class Received(Event):
     hold: bytes | None = None
 
     def forget_payload(self) -> None:
-        self._payload = UNREAD
+        self._payload = self.raw if self.as_json else UNREAD
 
 
-def aggregate_digest(event: Event) -> bytes | None:
+def aggregate_digest(event: WireEvent) -> bytes | None:
     """The name of the hold for the event's aggregate, or None if it has no aggregate."""
-    return (
-        None
-        if event.aggregate_id is None
-        else sha256(f"{event.topic}\0{event.aggregate_id}".encode()).digest()
-    )
+    aggregate = event.hold_key or event.aggregate_id
+    return None if aggregate is None else sha256(f"{event.topic}\0{aggregate}".encode()).digest()
 
 
 def lone_digest(event_id: str) -> bytes:
@@ -56,9 +60,10 @@ def lone_digest(event_id: str) -> bytes:
 class RecordReader:
     """Turns records into events, by one sink's format and its `event_id` and `aggregate_id` settings."""
 
-    def __init__(self, settings: SinkSettings) -> None:
+    def __init__(self, settings: SinkSettings, registry: RegistrySettings = _NO_REGISTRY) -> None:
         self._settings = settings
         self.format = load_format(settings.format)
+        self.format.configure(registry, settings)
         self._plain = (
             self.format.is_plain and self.format.is_json and not (settings.event_id or settings.aggregate_id)
         )
@@ -70,6 +75,14 @@ class RecordReader:
             event.hold = shared or lone_digest(event.id)
         return event.hold
 
+    def fetch_and_read(self, *record: Any) -> Received:
+        """`read`, for a caller outside any transaction. Raises RegistryUnavailable if a schema cannot be fetched."""
+        while True:
+            try:
+                return self.read(*record)
+            except SchemaNeeded as schema:
+                schema.fetch()
+
     def read(
         self,
         topic: str,
@@ -80,7 +93,10 @@ class RecordReader:
         value: bytes | None,
         raw_headers: Headers | None,
     ) -> Received:
-        """Returns the record's event. `raw_headers` is None if the client could not read them."""
+        """Returns the record's event. `raw_headers` is None if the client could not read them.
+
+        Raises SchemaNeeded if the record names a schema that has yet to be fetched.
+        """
         headers: dict[str, str | None]
         try:
             headers = {name: header.decode() for name, header in raw_headers}  # type: ignore[union-attr]
@@ -115,6 +131,7 @@ class RecordReader:
             and 0 < len(event.id) <= _SHORT_ID
             and size <= _SMALL_RECORD
             and ENVELOPE_HEADERS.isdisjoint(headers)
+            and (not value or value[0] != _BOM_START)
         ):
             self._complete(event)
         return event
@@ -122,10 +139,14 @@ class RecordReader:
     def _complete(self, event: Received) -> None:
         """The slow path: checks the limits, decodes the format, and finds the id and the aggregate."""
         try:
-            _check_sizes(event)
+            self._refuse_if_too_large(event)
+            self._remove_bom(event)
             self.format.decode(event, event.key)
-            if self._settings.aggregate_id:
-                event.aggregate_id = self._named(event, self._settings.aggregate_id) or event.aggregate_id
+            self._remove_bom(event)  # inside an envelope
+            if self._settings.aggregate_id and (
+                named := self._aggregate_named(event, self._settings.aggregate_id)
+            ):
+                event.aggregate_id, event.hold_key = named, None
             if source := self._settings.event_id:
                 # No fallback to the id header: a repeat could then have two different ids.
                 event.id = self._named(event, source) or ""
@@ -134,7 +155,9 @@ class RecordReader:
         except BadEvent as error:
             event.problem = event.problem or describe(error)
         except (ValueError, RecursionError) as error:
-            event.problem = event.problem or describe(jsontext.not_json(error))
+            event.problem = event.problem or describe(jsontext.not_json(error, event.raw))
+        if self._settings.aggregate_id and event.typed_key is not None:
+            event.hold_key = None  # its aggregate's other events are held under the id, not under the key
         if not self.format.is_json:
             event._payload = event.raw
         fill_id_and_type(event)
@@ -144,12 +167,39 @@ class RecordReader:
             event.problem = f"{excess}. Discard it, or set the sink's event_id to a shorter header or field"
             event.id = "sha256:" + sha256(event.id.encode()).hexdigest()
 
-    @staticmethod
-    def _named(event: Received, source: str) -> str | None:
+    def _refuse_if_too_large(self, event: Received) -> None:
+        """Its key is decoded all the same, so that it holds its aggregate."""
+        try:
+            _check_sizes(event)
+        except BadEvent:
+            event.raw = None
+            with suppress(BadEvent):
+                self.format.decode(event, event.key)
+            event.raw = event.value
+            raise
+
+    def _aggregate_named(self, event: Received, source: str) -> str | None:
+        """A tombstone has no payload, but its key may be a struct with the same member."""
+        kind, _, path = source.partition(".")
+        if kind == "payload" and event.raw is None and self.format.has_types and event.aggregate_id:
+            with suppress(ValueError, RecursionError):
+                return as_text(jsontext.field(event.aggregate_id.encode(), path.split(".")))
+        return self._named(event, source)
+
+    def _remove_bom(self, event: Received) -> None:
+        if event.raw and event.raw[0] == _BOM_START and self.format.is_json and not event.as_json:
+            event.raw = event.raw.removeprefix(codecs.BOM_UTF8)
+
+    def _named(self, event: Received, source: str) -> str | None:
         kind, _, name = source.partition(".")
         if kind == "header":
             return event.headers.get(name)
-        return None if event.raw is None else as_text(jsontext.field(event.raw, name.split(".")))
+        try:
+            return None if event.raw is None else as_text(jsontext.field(event.raw, name.split(".")))
+        except ValueError:
+            if self.format.is_json and not event.as_json:
+                raise
+            raise BadEvent(f"the value is not JSON, so it has no {source}. {USE_A_HEADER}") from None
 
 
 def _check_sizes(event: Received) -> None:

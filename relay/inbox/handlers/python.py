@@ -46,7 +46,7 @@ class PythonHandler:
         try:
             _ = event.payload
         except (ValueError, RecursionError) as error:
-            raise jsontext.not_json(error) from None
+            raise jsontext.not_json(error, event.raw) from None
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not self.takes_batch:

@@ -25,7 +25,10 @@ _PARAMETERS: dict[str, tuple[str, Callable[[Received], object]]] = {
     "aggregate_id": ("", lambda event: event.aggregate_id),
     "sequence": ("::bigint", lambda event: event.sequence),
     "occurred_at": ("::timestamptz", lambda event: event.occurred_at),
-    "payload": ("::jsonb", lambda event: None if event.raw is None else event.raw.decode()),
+    "payload": (
+        "::jsonb",
+        lambda event: None if event.raw is None else (event.as_json or event.raw).decode(),
+    ),
     "raw": ("::bytea", lambda event: event.raw),
     "headers": ("::jsonb", lambda event: json.dumps(event.headers)),
     "topic": ("", lambda event: event.topic),
@@ -90,7 +93,7 @@ class SqlHandler:
             )
 
     def check_payload(self, event: Received) -> None:
-        if event.raw is not None and "payload" in self._known:
+        if event.raw is not None and "payload" in self._known and not event.as_json:
             jsontext.check_jsonb(event.raw)
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:

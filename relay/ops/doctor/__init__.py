@@ -11,7 +11,7 @@ from relay.config.loading import known_variables
 from relay.errors import ConfigError, Unavailable
 from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
-from relay.ops.doctor import database, outbox, rights, sinks, topics, transactions
+from relay.ops.doctor import database, outbox, registry, rights, sinks, topics, transactions
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
 from relay.postgres.credentials import connection_parameters
 
@@ -40,6 +40,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
         report.add_error("settings", error)
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
+    written: list[str] = []
     try:
         written = topics.check(report, cluster, settings, outbox_topics)
         if settings.outbox.enabled and settings.outbox.transactional:
@@ -52,6 +53,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
             f"{describe(error)}. Check kafka.brokers, kafka.properties and the brokers' advertised.listeners."
         )
         report.add("error", "kafka", problem, Fix("shell", shlex.join(command)))
+    registry.check(report, settings, written)
     # Every other fix comes first, since migrate builds on the table and the settings as they then are.
     report.findings.sort(key=lambda finding: (finding.level != "error", finding.fix == MIGRATE))
     return report

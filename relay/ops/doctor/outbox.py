@@ -57,7 +57,7 @@ def check_table(report: Report, conn: Connection, settings: Settings) -> Mapping
         name = likely[0]
         table = find_table(conn, name, "outbox.table")
         assert table
-    proposal = propose(conn, table, name, settings.outbox)
+    proposal = propose(conn, table, name, settings.outbox, schema_of(settings.database))
     if proposal.statements:
         need = (
             f"{table} lacks an order column or a marker. This adds what it lacks without rewriting it; run it as "

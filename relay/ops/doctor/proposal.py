@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import psycopg
+from psycopg import sql
 
 from relay.config import OutboxSettings
 from relay.errors import ConfigError
@@ -65,7 +66,9 @@ class Proposal:
     open_points: list[str]
 
 
-def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) -> Proposal:
+def propose(
+    conn: Connection, table: Table, name: str, given: OutboxSettings, schema: sql.Identifier
+) -> Proposal:
     """Guesses the settings for `table`. It keeps each column that `given` names and the table has."""
     columns = {
         ours: theirs
@@ -134,7 +137,7 @@ def propose(conn: Connection, table: Table, name: str, given: OutboxSettings) ->
         open_points.append(f"{copied.name!r} holds numbers of large objects: the SQL copies their content.")
     try:
         proposed = OutboxSettings.model_validate({**outbox, **sections})
-        mapping = Mapping(replace(table, columns=table.columns | added), proposed)
+        mapping = Mapping(replace(table, columns=table.columns | added), proposed, schema)
         statements += [mapping.adding_order()] if order is None else []
         statements += [adding_payload_copy(table, copied, mapping.pending)] if copied else []
     except ConfigError as error:

@@ -77,6 +77,9 @@ def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
                 yield from _to_write(conn, inbox, "SELECT INSERT DELETE")
             if sink.upsert and (target := find_table(conn, sink.upsert.table, f"sinks.{name}.upsert.table")):
                 yield from _to_write(conn, target, ALL)
+            for child in sink.upsert.children if sink.upsert else ():
+                if target := find_table(conn, child.table, f"sinks.{name}.upsert.children.table"):
+                    yield from _to_write(conn, target, "SELECT INSERT DELETE")
             if sink.sagas and (outbox := find_table(conn, settings.outbox.table, "outbox.table")):
                 yield from _to_write(conn, outbox, "SELECT INSERT")
 

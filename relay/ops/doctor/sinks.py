@@ -1,6 +1,7 @@
 """Checks each sink's handler, tables and timeouts."""
 
-from relay.config import Settings
+from relay.config import Settings, SinkSettings
+from relay.config.formats import FORMATS
 from relay.errors import ConfigError
 from relay.inbox.consumer.protocols import group_properties
 from relay.inbox.handlers.base import Handler
@@ -22,6 +23,7 @@ def check_settings(report: Report, settings: Settings) -> list[Handler]:
             fix = setting(("sinks", name), {"topics": ["outbox.event.order"]})
             report.add("error", "sinks", f"Sink {name} has no topics. Name them, as in:", fix)
         _check_time_budget(report, settings, name)
+        _suggest_decoding(report, name, sink)
         try:
             group_properties(settings, name, 1)
             handler = Orchestrator(settings, reply_to="") if sink.sagas else build_handler(settings, name)
@@ -29,6 +31,19 @@ def check_settings(report: Report, settings: Settings) -> list[Handler]:
         except ConfigError as error:
             report.add_error("sinks", error)
     return handlers
+
+
+def _suggest_decoding(report: Report, name: str, sink: SinkSettings) -> None:
+    """The formats that use a registry always decode, and so does an upsert where its column needs it."""
+    entry = FORMATS[sink.format]
+    if entry.has_types and not (
+        entry.may_use_registry or sink.upsert or "decode_types" in sink.model_fields_set
+    ):
+        problem = (
+            f"Sink {name} gets decimals as Base64 and times as numbers, if its records' schemas have any. "
+            "Unless its code expects that, have them decoded:"
+        )
+        report.add("note", "sinks", problem, setting(("sinks", name), {"decode_types": True}))
 
 
 def _check_time_budget(report: Report, settings: Settings, name: str) -> None:

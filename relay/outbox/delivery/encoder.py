@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from murmurhash2 import murmurhash2
 
-from relay.config import OutboxSettings, limits
+from relay.config import OutboxSettings, Settings, limits
 from relay.errors import BadEvent
-from relay.formats import Converter, RecordHeaders, jsontext, load_format
+from relay.errors.text import describe
+from relay.formats import Converter, Format, MustWait, RecordHeaders, SchemaNeeded, jsontext, load_format
 from relay.kafka.cluster import Partition
 from relay.kafka.partitioner import JAVA_MASK, JAVA_SEED
 from relay.outbox.batch import NO_ORDER, Row, Stop
@@ -16,6 +17,7 @@ from relay.postgres.catalog import Column
 # Upper bounds on what a record batch adds: for a record with our five headers, and for any other header.
 _RECORD_OVERHEAD = 160
 _HEADER_OVERHEAD = 10
+_BLANKS = bytes(range(0x21))  # what Java trims, and so what Debezium takes for empty
 
 
 @dataclass(slots=True)
@@ -51,12 +53,22 @@ def key_converter(settings: OutboxSettings, columns: Mapping[str, Column]) -> Co
 class Encoder:
     """Turns rows into records, and sorts them by partition. `columns` are the table's, by our names for them."""
 
-    def __init__(self, settings: OutboxSettings, outbox: str, columns: Mapping[str, Column]) -> None:
+    def __init__(self, all_settings: Settings, outbox: str, columns: Mapping[str, Column]) -> None:
+        settings = all_settings.outbox
         self._header_names = list(settings.header_columns)
         self._convert_key = key_converter(settings, columns)
-        self._format = load_format(settings.format)
-        self._format.prepare(settings, outbox, columns.get("payload"))
-        self._plain = self._format.is_plain and load_format(settings.key_format).is_plain
+        self._format, self._key_format = load_format(settings.format), load_format(settings.key_format)
+        for each in (self._format, self._key_format):
+            each.configure(all_settings.registry, None)
+        self._format.prepare(settings, outbox, columns)
+        self._empty_is_tombstone = settings.tombstone_on_empty_payload
+        self._payload_is_text = "payload" in columns and columns["payload"].type != "bytea"
+        self._changes_only_values = (
+            self._key_format.is_plain
+            and type(self._format).encode_headers is Format.encode_headers
+            and not self._empty_is_tombstone
+        )
+        self.schemas_needed: dict[object, SchemaNeeded] = {}  # for the caller to fetch
 
     def queue_up(
         self, rows: list[Row], partition_counts: Mapping[bytes, int]
@@ -69,7 +81,8 @@ class Encoder:
             topic: [[] for _ in range(count)] for topic, count in partition_counts.items()
         }
         refused: dict[object, tuple[Row, Stop]] = {}
-        is_plain, id_bytes, event_bytes = self._plain, limits.ID_BYTES, limits.EVENT_BYTES
+        is_simple, id_bytes, event_bytes = self._changes_only_values, limits.ID_BYTES, limits.EVENT_BYTES
+        encode = None if self._format.is_plain else self._value_of
         for row in rows:
             # A backlog runs this for every event, and one unpacking costs less than eleven attributes.
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, payload, own, cells, _ = (
@@ -79,17 +92,25 @@ class Encoder:
                 continue
             try:
                 if (  # within every limit, with nothing to add or leave out
-                    is_plain and key and payload and event_id and event_type and aggregate_type and time
+                    is_simple and key and payload and event_id and event_type and aggregate_type and time
                     and not (own or cells)
                     and order != NO_ORDER
                     and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
                     and (size := size + len(payload)) <= event_bytes
                 ):  # fmt: skip
                     record = Record(payload, key, None, size + _RECORD_OVERHEAD, row)
+                    if encode:
+                        record.value = value = encode(row)
+                        record.size += len(value or b"") - len(payload)
                 else:
                     record = self._encode(row)
             except BadEvent as error:
-                refused[row.aggregate] = row, Stop("parked", str(error))
+                refused[row.aggregate] = row, Stop("parked", describe(error))
+                continue
+            except MustWait as error:
+                refused[row.aggregate] = row, Stop("waiting", str(error))
+                if isinstance(error, SchemaNeeded) and not error.failure:
+                    self.schemas_needed[topic, aggregate_type, event_type] = error
                 continue
             partitions, key = queues[topic], record.key
             # `java_partition`, without the call. Records without a key take turns.
@@ -105,7 +126,7 @@ class Encoder:
 
     def _encode(self, row: Row) -> Record:
         """Raises BadEvent for a row that cannot be sent."""
-        key, event_id, value, own, cells = row.key, row.event_id, row.payload, row.headers, row.header_values
+        key, event_id, own, cells = row.key, row.event_id, row.headers, row.header_values
         if row.order == NO_ORDER:
             raise BadEvent("the row has no value in its order column")
         if not event_id:
@@ -125,12 +146,23 @@ class Encoder:
         _within("header block", header_bytes, limits.HEADER_BYTES)
         if self._convert_key:
             key = self._convert_key(key)
-        if len(value or b"") <= limits.EVENT_BYTES:
-            value = self._format.encode(value)
-        _within("payload", len(value or b""), limits.EVENT_BYTES)
+        if key is not None:
+            key = self._key_format.key_for_topic(key, row.topic)
+        value = self._value_of(row)
         return Record(
             value, key, headers, len(key or b"") + len(value or b"") + header_bytes + _RECORD_OVERHEAD, row
         )
+
+    def _value_of(self, row: Row) -> bytes | None:
+        payload = row.payload
+        _within("payload", len(payload or b""), limits.EVENT_BYTES)
+        if self._empty_is_tombstone and (
+            payload is None or (self._payload_is_text and not payload.strip(_BLANKS))
+        ):
+            return None
+        value = self._format.encode_row(row)
+        _within("payload", len(value or b""), limits.EVENT_BYTES)
+        return value
 
 
 def _within(part: str, size: int, limit: int) -> None:

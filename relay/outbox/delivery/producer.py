@@ -124,7 +124,7 @@ class RoundProducer:
         reports = chain([report], repeat(None, len(records) - 2), [report])
         standard: Any = {}  # the client copies it
         for record, callback in zip(records, reports, strict=False):
-            headers = record.headers or fill_standard_headers(standard, record.row)
+            headers: Any = record.headers or fill_standard_headers(standard, record.row)
             produce(topic, record.value, record.key, number, callback, None, 0, headers)
 
     def _flush_during(self, work: Callable[[], None], timeout: float) -> KafkaError | None:

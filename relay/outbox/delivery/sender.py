@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from threading import Event
 
 from relay.config import Settings
 from relay.config.values import TOPIC_RULE, is_legal_topic
-from relay.errors import KafkaUnavailable
+from relay.errors import KafkaUnavailable, RegistryUnavailable
 from relay.kafka.cluster import Partition
 from relay.outbox.batch import Batch, Stop
 from relay.outbox.delivery.encoder import Encoder, Record
@@ -23,7 +23,7 @@ _MOST_RECENT_TOPICS = 32
 
 
 class UnknownTopics(Exception):
-    """Rolls a batch back, so that no lock is held while Kafka is asked about these topics."""
+    """Rolls a batch back, so that no lock is held while Kafka is asked about these topics, or schemas are fetched."""
 
     def __init__(self, topics: list[str]) -> None:
         self.topics = topics
@@ -45,10 +45,11 @@ class Delivery:
         self._limits = SizeLimits()
         self._recent_topics: set[str] = set()
         self._last_counts: dict[bytes, int] = {}
+        self._may_fetch = True
 
     def prepare(self, store: Store) -> None:
         """Follows each new connection. Raises ConfigError if the table's columns do not fit the format."""
-        self._encoder = Encoder(self._settings.outbox, store.name, store.mapping.columns)
+        self._encoder = Encoder(self._settings, store.name, store.mapping.columns)
 
     def ping(self) -> None:
         self._routes.cluster.ping()
@@ -71,6 +72,7 @@ class Delivery:
 
     def fetch_metadata(self, conn: Connection, topics: Collection[str]) -> None:
         """Describes and pins these topics, outside any transaction. Raises KafkaUnavailable if no broker answers."""
+        self._fetch_schemas()
         pins = self._routes.pins(conn, topics)
         found = self._routes.refresh(topics)
         created = [
@@ -83,12 +85,19 @@ class Delivery:
         if self._routes.pinned:
             self._routes.pin(conn, found, pins)
 
+    def _fetch_schemas(self) -> None:
+        """While the registry is down, the rows that need it wait and the others go on."""
+        needed, self._encoder.schemas_needed = self._encoder.schemas_needed, {}
+        with suppress(RegistryUnavailable):
+            for schema in needed.values():
+                schema.fetch()
+
     def route(self, conn: Connection, batch: Batch, *, is_probe: bool, leave_unknown: bool) -> None:
         """Finds each topic's partition count, and stops the rows of topics that cannot be used.
 
         Raises UnknownTopics, unless told to leave their rows waiting. A probe also tries topics that are closed.
         """
-        topics = batch.topics
+        topics, self._may_fetch = batch.topics, not leave_unknown
         if not (leave_unknown or self._routes.confirm_quiet(topics)):
             raise UnknownTopics([])  # one transaction must not wait for Kafka both here and in its rounds
         names = {topic: topic.decode(errors="replace") for topic in topics}
@@ -119,13 +128,16 @@ class Delivery:
     def send(self, batch: Batch, probe_timeout: float | None, meanwhile: Callable[[], None] | None) -> None:
         """Blocks for up to one and a half timeouts. A probe also tries partitions that are closed.
 
-        `meanwhile` is called while Kafka's answers are awaited.
+        Raises UnknownTopics, having sent nothing, if a schema must be fetched first. `meanwhile` is called while
+        Kafka's answers are awaited.
         """
         ahead = batch.encoded_ahead
         is_current = ahead and batch.sendable is batch.rows and ahead[0] == batch.partition_counts
         queues, refused = (
             ahead[1] if is_current else self._encoder.queue_up(batch.sendable, batch.partition_counts)
         )
+        if refused and self._may_fetch and self._encoder.schemas_needed:
+            raise UnknownTopics([])
         batch.stops += refused
         for topic, partition in list(queues):
             leaderless = partition in self._routes.topics[topic].leaderless

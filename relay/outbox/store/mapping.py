@@ -14,6 +14,7 @@ from relay.outbox.store.column_types import check_payload, check_topic_part, che
 from relay.outbox.store.markers import Marker
 from relay.postgres.catalog import Column, Table, require_table
 from relay.postgres.connection import Connection
+from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries, commas, compose, fragment
 from relay.postgres.rights import Right
 
@@ -72,8 +73,10 @@ class Mapping:
     Raises ConfigError, with the fix, if the table does not fit the settings.
     """
 
-    def __init__(self, table: Table, settings: OutboxSettings, encoding: str = "UTF8") -> None:
-        self.table, self.settings = table, settings
+    def __init__(
+        self, table: Table, settings: OutboxSettings, schema: sql.Identifier, encoding: str = "UTF8"
+    ) -> None:
+        self.table, self.settings, self._schema = table, settings, schema
         self.name = f"{table.schema}.{table.name}"
         if re.match(r"[A-Za-z ]*[+-]?\d[\d:]*$", settings.time_zone):
             raise ConfigError(
@@ -196,16 +199,19 @@ class Mapping:
         column, path = self.columns.get("aggregate_id"), self.settings.key_path
         if not path:
             return self._text(column, alias) if column else _NO_TEXT
-        if column is None or not column.is_json:
+        if column is None or not (column.is_json or column.category == "S"):
             raise ConfigError(
-                "outbox.key_path is a path in outbox.columns.aggregate_id: name a JSON column there.",
+                "outbox.key_path is a path in outbox.columns.aggregate_id: name a column that holds JSON there.",
                 setting="outbox.key_path",
             )
         self._read.add(column)
         value: sql.Composable = sql.Identifier(*alias, column.name)
-        if column.type == "json":
-            value = _part("readable_json", value=value)
-        return _part("json_path", value=value, path=sql.Literal(path.split(".")))
+        steps, readable = sql.Literal(path.split(".")), _part("readable_json", value=value)
+        if not column.is_json:
+            return _part("text_json_path", schema=self._schema, value=readable, path=steps)
+        return _part(
+            "json_path", value=readable + sql.SQL("::json") if column.type == "json" else value, path=steps
+        )
 
     def _key_bytes(self) -> sql.Composable:
         column = self.columns.get("aggregate_id")
@@ -308,7 +314,8 @@ def map_outbox(conn: Connection, settings: Settings) -> Mapping:
         "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
     )
     table = require_table(conn, settings.outbox.table, "outbox.table", fix)
-    return Mapping(table, settings.outbox, conn.info.parameter_status("server_encoding") or "UTF8")
+    encoding = conn.info.parameter_status("server_encoding") or "UTF8"
+    return Mapping(table, settings.outbox, schema_of(settings.database), encoding)
 
 
 def describes_own_table(settings: Settings) -> bool:

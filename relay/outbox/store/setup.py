@@ -38,7 +38,7 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
         table = Table(
             *qualify(conn, name, "outbox.table"), {column.name: column for column in _CREATED_COLUMNS}
         )
-        mapping = Mapping(table, settings.outbox)
+        mapping = Mapping(table, settings.outbox, schema)
         creation = (fragment("postgres/schema", "create_outbox", table=table.identifier, schema=schema),)
     if conn:
         mapping.check_values(conn)
@@ -87,14 +87,32 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
     elif wants_cursor and not has_cursor:
         yield step_to_cursor(settings, mapping, sequence)
     yield from for_transactions
-    body = _emit_body(mapping, schema)
-    where = {"schema": settings.database.schema_name, "name": function}
-    if not conn or conn.value(queries["function_body"], **where) != body:
-        identifier = sql.Identifier(*where.values())
-        definition = fragment("outbox/emit", "function", function=identifier, body=sql.Literal(body))
-        yield MigrationStep(
-            f"defined {'.'.join(where.values())}(), which writes to {mapping.name}", (definition,)
+    yield from _emit_steps(conn, settings, mapping, function)
+
+
+def _emit_steps(
+    conn: Connection | None, settings: Settings, mapping: Mapping, name: str
+) -> Iterator[MigrationStep]:
+    """An outbox with a bytea payload gets a second function of the same name, which takes bytes."""
+    schema, where = schema_of(settings.database), {"schema": settings.database.schema_name, "name": name}
+    for payload_type in ("jsonb", "bytea") if mapping.columns["payload"].type == "bytea" else ("jsonb",):
+        takes_bytes = payload_type == "bytea"
+        body = _emit_body(mapping, schema, takes_bytes=takes_bytes)
+        if (
+            conn
+            and conn.value(Queries("postgres/schema")["function_body"], **where, payload=payload_type) == body
+        ):
+            continue
+        definition = fragment(
+            "outbox/emit",
+            "function",
+            function=sql.Identifier(*where.values()),
+            text=compose("{schema}.aggregate_type" if takes_bytes else "text", schema=schema),
+            payload=compose(payload_type),
+            body=sql.Literal(body),
         )
+        note = f"defined {'.'.join(where.values())}(){' for bytes' * takes_bytes}, which writes to {mapping.name}"
+        yield MigrationStep(note, (definition,))
 
 
 def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
@@ -103,7 +121,7 @@ def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _emit_body(mapping: Mapping, schema: sql.Identifier) -> str:
+def _emit_body(mapping: Mapping, schema: sql.Identifier, *, takes_bytes: bool) -> str:
     """An argument that the table has no place for is refused, never dropped."""
     columns, settings = mapping.columns, mapping.settings
     values: dict[Column, sql.Composable] = {}
@@ -120,6 +138,8 @@ def _emit_body(mapping: Mapping, schema: sql.Identifier) -> str:
     for ours in ("aggregate_type", "aggregate_id", "event_type", "topic", "event_id", "headers", "payload"):
         if ours in columns:
             values[columns[ours]] = _cast(sql.Identifier(variables.get(ours, ours)), columns[ours])
+    if takes_bytes:
+        values[columns["payload"]] = sql.Identifier("payload")
     values = {column: value for column, value in values.items() if not column.generated}
     refusals: dict[str, sql.Composable] = {}
     if columns["event_id"].is_integer:
@@ -149,6 +169,7 @@ def _emit_body(mapping: Mapping, schema: sql.Identifier) -> str:
         "body",
         schema=schema,
         checks=sql.Composed([check + sql.SQL(";\n    ") for check in checks]),
+        payload=compose("payload" if takes_bytes else "payload::text"),
         lock_seed=sql.Literal(zlib.crc32(mapping.name.encode())),
         table=mapping.table.identifier,
         columns=commas([column.identifier for column in values]),
