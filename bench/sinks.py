@@ -66,12 +66,11 @@ def _publish(lab, topic, events, **shape):
             return peak_megabytes(process.pid)
 
 
-def _sink(lab, database, topic, events, **handler):
+def run_sink(lab, database, topic, events, settings=None, **own):
     name = unique_name("bench")
     lab.checkpoint()
-    process = lab.relay.start(
-        "sink", name, database=database, settings={"sinks": {name: {"topics": [topic], **handler}}}
-    )
+    settings = {"sinks": {name: {"topics": [topic], **own}}, **(settings or {})}
+    process = lab.relay.start("sink", name, database=database, settings=settings)
     with database.connect(autocommit=True) as conn:
         stored = "SELECT coalesce(sum(next_offset), 0)::bigint FROM relay.offsets"
         [rate] = second_half(lambda: conn.execute(stored).fetchone()[0], events, process)
@@ -100,7 +99,7 @@ def throughput(lab, report):
     events, runs = lab.events // 2, {kind: [] for kind in [*COPIES, JDBC]}
     with lab.topic() as topic, lab.database() as alone:
         _publish(lab, topic, events)
-        _sink(lab, alone, topic, events)
+        run_sink(lab, alone, topic, events)
         alone.execute(f"{READ_MODEL}; {STAGE}")
         lab.settle(alone)
         for kind in contenders.in_turns(list(runs), lab.runs):
@@ -110,7 +109,7 @@ def throughput(lab, report):
                     figures = jdbc_sink.upsert(lab, target, topic, events)
                 else:
                     handler = {"upsert": UPSERT} if kind == "upsert" else {}
-                    figures = _sink(lab, target, topic, events, **handler)
+                    figures = run_sink(lab, target, topic, events, **handler)
                 orders = target.execute("SELECT * FROM orders ORDER BY 1")
             copy_rate = _copy(lab, alone, COPIES["upsert" if kind == JDBC else kind], events)
             assert orders == alone.execute("SELECT * FROM orders ORDER BY 1")
@@ -163,7 +162,9 @@ def large_events(lab, report):
     for _ in range(lab.runs):
         with lab.topic() as topic, lab.database() as target:
             publisher = _publish(lab, topic, LARGE_EVENTS, payload=LARGE_PAYLOAD, rows=100)
-            runs.append({"Publisher": publisher, "Sink": _sink(lab, target, topic, LARGE_EVENTS)["memory"]})
+            runs.append(
+                {"Publisher": publisher, "Sink": run_sink(lab, target, topic, LARGE_EVENTS)["memory"]}
+            )
             lab.say(f"large events: {runs[-1]}")
     for name, megabytes in medians(runs).items():
         report.limit(f"{name}'s memory on 500 KB events", megabytes, 400, "MB")
