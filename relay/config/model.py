@@ -40,6 +40,7 @@ Source = Annotated[str, Field(pattern=r"^(header|payload)\..+"), NO_WILDCARD, ke
 Listen = Annotated[str, Field(pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$"), keyword("off$")]
 
 DEFAULT_LISTEN = "127.0.0.1:9470"
+_TRANSACTIONAL_DEFAULTS = {"batch_size": 12_000, "batch_bytes": ByteSize(24 * 1024 * 1024)}
 
 
 class Section(BaseModel):
@@ -161,6 +162,14 @@ class OutboxSettings(Section):
     produce_timeout: Timeout = 5
     floor: bool = True
     drain_on_stop: Duration = 0
+
+    @model_validator(mode="after")
+    def _larger_batches_in_transactions(self) -> Self:
+        """A Kafka transaction costs the same whatever its size."""
+        for name, default in _TRANSACTIONAL_DEFAULTS.items() if self.transactional else ():
+            if name not in self.model_fields_set:
+                object.__setattr__(self, name, default)
+        return self
 
 
 class InboxSettings(Section):

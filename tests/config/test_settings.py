@@ -203,3 +203,12 @@ def test_the_manuals_examples_load(page):
     assert examples
     for example in examples:
         assert load(example).model_fields_set >= tomllib.loads(example).keys()
+
+
+def test_transactions_have_larger_batches_unless_the_settings_say():
+    plain, default, chosen = (
+        load(f"[outbox]\n{lines}").outbox
+        for lines in ("", "transactional = true", "transactional = true\nbatch_size = 4000")
+    )
+    assert (plain.batch_size, default.batch_size, chosen.batch_size) == (4000, 12_000, 4000)
+    assert default.batch_bytes == 3 * plain.batch_bytes
