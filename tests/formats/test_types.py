@@ -258,6 +258,12 @@ def test_json_after_a_byte_order_mark_is_read(sink, value):
     assert read(b"\xef\xbb\xbf" + value, format="bytes").raw.startswith(b"\xef")
 
 
+@pytest.mark.parametrize("form", ["connect", "debezium"])
+def test_a_record_that_cannot_be_decoded_holds_the_aggregate_that_its_header_names(form):
+    event = read(b"{", b"key", format=form, aggregate_id="header.id")
+    assert (bool(event.problem), event.aggregate_id) == (True, "e")
+
+
 def test_an_id_can_be_in_an_array():
     assert read(b'{"items": [{}, {"id": 1.10}]}', event_id="payload.items.1.id").id == "1.10"
 

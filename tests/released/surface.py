@@ -78,7 +78,8 @@ def _fields(model=Settings, prefix=""):
     for name, field in model.model_fields.items():
         key = prefix + (field.alias or name)
         kinds = (field.annotation, *get_args(field.annotation))
-        if sections := [kind for kind in kinds if get_origin(kind) is None and _is_section(kind)]:
+        sections = [kind for kind in kinds if get_origin(kind) is None and _is_section(kind)]
+        if sections and not key.endswith("upsert.columns"):  # each of those is one value
             named = f"{ANY_NAME}." if get_origin(field.annotation) is dict else ""
             yield from _fields(sections[0], f"{key}.{named}")
         else:

@@ -16,7 +16,7 @@ from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings
-from relay.config.formats import SINK_FORMATS
+from relay.config.formats import FORMATS, SINK_FORMATS
 from relay.errors import ConfigError, Refusal
 from relay.inbox.consumer.records import Received, RecordReader, aggregate_digest, lone_digest
 from relay.kafka.cluster import Partition, partition_columns
@@ -152,7 +152,22 @@ class Regrouper:
         return row.hold if lacks_source or shared is None else shared
 
     def _any_format_gives_hold(self, row: _SetAside) -> bool:
-        return any(aggregate_digest(row.read_by(reader)) == row.hold for reader in self._readers.values())
+        """A format that cannot decode the record falls back to its key, which shows nothing unless it was in use."""
+        recorded = self._checked.get((row.topic, row.partition), _Checked()).settings or {}
+        for name, reader in self._readers.items():
+            if FORMATS[name].may_use_registry and name not in (recorded.get("format"), self._own.format):
+                continue
+            event = row.read_by(reader)
+            # An earlier release held an undecodable record under its key, even if a header named its aggregate.
+            if aggregate_digest(event) == row.hold or (
+                event.problem and self._is_named_by_header(name, event)
+            ):
+                return True
+        return False
+
+    def _is_named_by_header(self, format_name: str, event: Received) -> bool:
+        kind, _, header = (self._own.aggregate_id or "").partition(".")
+        return format_name == self._own.format and kind == "header" and bool(event.headers.get(header))
 
     def _refusal(self, row: _SetAside, back: str) -> Refusal:
         setting = f"sinks.{self._sink}.aggregate_id"

@@ -156,7 +156,10 @@ class RecordReader:
             event.problem = event.problem or describe(error)
         except (ValueError, RecursionError) as error:
             event.problem = event.problem or describe(jsontext.not_json(error, event.raw))
-        if self._settings.aggregate_id and event.typed_key is not None:
+        kind, _, name = (self._settings.aggregate_id or "").partition(".")
+        if kind == "header" and event.headers.get(name):  # even if the value could not be decoded
+            event.aggregate_id, event.hold_key = event.headers[name], None
+        elif kind and event.typed_key is not None:
             event.hold_key = None  # its aggregate's other events are held under the id, not under the key
         if not self.format.is_json:
             event._payload = event.raw
