@@ -10,7 +10,7 @@ from psycopg.conninfo import conninfo_to_dict
 from bench.contenders import TUNED_JVM
 from bench.lab import AGGREGATES, peak_megabytes, second_half
 from relay.sandbox import Workspace, maven_artifacts
-from relay.sandbox.downloads import COPY_DEPENDENCIES, JAVA_AND_MAVEN, conda_package, java_home
+from relay.sandbox.downloads import JAVA_AND_MAVEN, PLUGIN, conda_package, java_home
 from relay.sandbox.kafka import VERSION as KAFKA
 from tests.support.debezium import JSON_CONVERTER, WORKER_ARTIFACTS, Connect
 from tests.support.topics import unique_name
@@ -102,7 +102,7 @@ def _fetch_connector(workspace):
     """A folder with the connector's jar, and none of its dependencies."""
     folder = workspace.path / "connector"
     maven = shutil.which("mvn") or conda_package(*JAVA_AND_MAVEN) / "bin" / "mvn"
-    goal = COPY_DEPENDENCIES.removesuffix("-dependencies")
+    goal = f"{PLUGIN}:copy"
     command = [maven, "--batch-mode", f"-Dartifact={CONNECTOR}", f"-DoutputDirectory={folder}", goal]
     process = workspace.start("Maven", command, env={**os.environ, "JAVA_HOME": str(java_home())})
     while process.returncode is None:
