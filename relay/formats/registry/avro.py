@@ -1,4 +1,4 @@
-"""Avro, by fastavro. Its own logical types are replaced, since they end in the year 9999 and lack Debezium's."""
+"""Avro, read by fastavro. Its own logical types are replaced, since they end in the year 9999 and lack Debezium's."""
 
 import json
 import struct
@@ -7,12 +7,12 @@ from functools import partial
 from io import BytesIO
 from typing import Any
 
-from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from fastavro import parse_schema, schemaless_reader
 from fastavro.read import LOGICAL_READERS
 
 from relay.formats import values
 from relay.formats.connect_types import Convert, logical_type
-from relay.formats.registry.avro_input import AvroInput, clock_of, kind_of
+from relay.formats.registry.avro_writer import AvroWriters, binary_parser, clock_of, kind_of
 from relay.formats.registry.codec import Codec, Misfit, SchemaText, parse_payload
 
 # The logical type under which fastavro calls the function in the schema's member of the same name.
@@ -29,15 +29,14 @@ class AvroCodec(Codec):
 
     def __init__(self, schema: SchemaText) -> None:
         super().__init__(schema)
-        self._for_writing, named = _parse(schema)
-        root = self._for_writing["fields"][0]["type"]
-        self._conform = AvroInput(named).conformer(root)
+        parsed, named = _parse(schema)
+        root = parsed["fields"][0]["type"]
         self.is_bytes = kind_of(root) == "bytes" and not _decoder(root)
+        self._write = binary_parser({}) if self.is_bytes else AvroWriters(named).of(root)
         if kind_of(root) == "record" and len(root["fields"]) == 1:
             self.only_field = root["fields"][0]["name"]
-        _rewrite(self._for_writing, named, reading=False)
         self._for_reading, named = _parse(schema)
-        _rewrite(self._for_reading, named, reading=True)
+        _use_our_logical_types(self._for_reading, named)
 
     def decode(self, body: bytes) -> Any:
         if self.is_bytes:
@@ -49,12 +48,7 @@ class AvroCodec(Codec):
         return wrapper["value"]
 
     def encode(self, payload: bytes, message: bytes | None) -> bytes:
-        value = self._conform(parse_payload(payload))
-        if self.is_bytes:
-            return bytes(value)
-        stream = BytesIO()
-        schemaless_writer(stream, self._for_writing, {"value": value})
-        return stream.getvalue()
+        return self._write(parse_payload(payload))
 
 
 def _parse(schema: SchemaText) -> tuple[Any, dict[str, Any]]:
@@ -68,18 +62,18 @@ def _parse(schema: SchemaText) -> tuple[Any, dict[str, Any]]:
     return parse_schema(wrapper, named, _ignore_default_error=True), named
 
 
-def _rewrite(root: Any, named: dict[str, Any], *, reading: bool) -> None:
-    """Takes fastavro's logical types out of a parsed schema. For reading, it puts ours in."""
+def _use_our_logical_types(root: Any, named: dict[str, Any]) -> None:
+    """Changes a parsed schema in place."""
     done: set[int] = set()
 
     def visit(schema: Any) -> Any:
         if isinstance(schema, list):
             return list(map(visit, schema))
-        if reading and isinstance(schema, str) and schema in _FLOATS:
+        if isinstance(schema, str) and schema in _FLOATS:
             schema = {"type": schema}
         if isinstance(schema, dict) and id(schema) not in done:
             done.add(id(schema))
-            decode = _decoder(schema) if reading else None
+            decode = _decoder(schema)
             schema.pop("logicalType", None)
             if decode:
                 schema |= {"logicalType": _OURS, _OURS: decode}

@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pb2 import DescriptorProto
 from google.protobuf.message import Error
 
 from relay.formats import values
-from relay.formats.registry.avro_input import signed_bytes
+from relay.formats.registry.avro_writer import signed_bytes
 from relay.formats.registry.codec import Codec, Misfit, SchemaText, parse_payload
 from relay.formats.registry.protobuf_files import load_files
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import google.type.date_pb2
 import pytest
+from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 from confluent_kafka.serialization import SerializationContext
@@ -168,6 +169,35 @@ def test_what_emit_writes_fits_and_absent_fields_take_their_defaults(registry):
         b'{"total":19.90,"at":"2026-01-01T00:00:00.123Z","nanos":"1970-01-01T00:00:01.000000009Z",'
         b'"note":null,"seal":"/w==","next":null}'
     )
+
+
+def test_the_bytes_are_those_of_confluents_serializer(registry):
+    inner = avro_record("Inner", seal="bytes", on=("boolean", True))
+    schema = avro_record(
+        n="long",
+        text=["string", "null"],
+        x="double",
+        rows={"type": "map", "values": {"type": "array", "items": "int"}},
+        inner=(inner, {"seal": "abcd"}),
+        ratios=({"type": "array", "items": ["float", "null"]}, [0.5]),
+    )
+    topic = topic_for(registry, schema)
+    serialize = AvroSerializer(registry.client, registry.schema(schema))
+    defaults = {"inner": {"seal": b"abcd", "on": True}, "ratios": [0.5]}
+    fields = {
+        "n": st.integers(-(2**63), 2**63 - 1),
+        "text": st.none() | st.text() | st.just("é" * 5000),
+        "x": st.floats(allow_nan=False, allow_infinity=False),
+        "rows": st.dictionaries(st.text(), st.lists(st.integers(-(2**31), 2**31 - 1)), max_size=3),
+    }
+
+    @seeded
+    @given(st.fixed_dictionaries(fields))
+    def check(value):
+        theirs = serialize(value | defaults, SerializationContext(topic, "value"))
+        assert write(registry, topic, json.dumps(value)).value == theirs
+
+    check()
 
 
 def test_each_version_is_read_with_its_own_schema(registry):
