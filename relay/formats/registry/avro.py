@@ -8,6 +8,7 @@ from io import BytesIO
 from typing import Any
 
 from fastavro import parse_schema, schemaless_reader
+from fastavro._read_py import schemaless_reader as python_reader
 from fastavro.read import LOGICAL_READERS
 
 from relay.formats import values
@@ -35,6 +36,8 @@ class AvroCodec(Codec):
         self._write = binary_parser({}) if self.is_bytes else AvroWriters(named).of(root)
         if kind_of(root) == "record" and len(root["fields"]) == 1:
             self.only_field = root["fields"][0]["name"]
+        # The compiled reader has no limit of depth, so one deep record would overflow the process's stack.
+        self._read: Any = python_reader if _is_recursive(root, named, set(), set()) else schemaless_reader
         self._for_reading, named = _parse(schema)
         _use_our_logical_types(self._for_reading, named)
 
@@ -42,7 +45,7 @@ class AvroCodec(Codec):
         if self.is_bytes:
             return body
         stream = BytesIO(body)
-        wrapper: Any = schemaless_reader(stream, self._for_reading, None)
+        wrapper = self._read(stream, self._for_reading, None)
         if left := len(body) - stream.tell():
             raise Misfit(f"{left:,} byte(s) follow its end")
         return wrapper["value"]
@@ -60,6 +63,21 @@ def _parse(schema: SchemaText) -> tuple[Any, dict[str, Any]]:
     wrapper["fields"][0]["type"] = json.loads(schema.text)  # type: ignore[index]
     # Java has long accepted a default that is not of its field's type, and reading needs none.
     return parse_schema(wrapper, named, _ignore_default_error=True), named
+
+
+def _is_recursive(schema: Any, named: dict[str, Any], above: set[str], seen: set[str]) -> bool:
+    """Whether a record can hold itself. `above` are the records around `schema`."""
+    if isinstance(schema, list):
+        return any(_is_recursive(branch, named, above, seen) for branch in schema)
+    schema = schema if isinstance(schema, dict) else named.get(schema, {})
+    if "fields" not in schema:
+        return _is_recursive(
+            [schema[part] for part in {"items", "values"} & schema.keys()], named, above, seen
+        )
+    if (name := schema["name"]) in seen:
+        return name in above
+    seen.add(name)
+    return _is_recursive([field["type"] for field in schema["fields"]], named, above | {name}, seen)
 
 
 def _use_our_logical_types(root: Any, named: dict[str, Any]) -> None:

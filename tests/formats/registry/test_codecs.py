@@ -291,6 +291,12 @@ def test_bytes_that_are_wrong_for_their_schema_never_raise(registry):
     assert 'set format = "json"' in read(registry, b"{}").problem
 
 
+def test_a_record_that_is_nested_without_end_is_parked(registry):
+    start = frame(registry.register(unique_name(), avro_record(next=["null", "Order"])))
+    assert read(registry, start + b"\2\0").payload == {"next": {"next": None}}
+    assert "RecursionError" in read(registry, start + b"\2" * 400_000 + b"\0").problem
+
+
 def test_a_bytea_payload_goes_through_a_bytes_schema_as_it_is(registry):
     value = write(registry, topic_for(registry, "bytes"), b"\0\1\xff", payload_type="bytea").value
     assert (
