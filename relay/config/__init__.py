@@ -12,6 +12,7 @@ from relay.config.model import (
     Settings,
     SinkSettings,
     UpsertSettings,
+    WebhookSettings,
 )
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Settings",
     "SinkSettings",
     "UpsertSettings",
+    "WebhookSettings",
     "import_callable",
     "load",
     "read_secret",

@@ -32,6 +32,7 @@ from relay.config.values import (
     Topics,
     keyword,
 )
+from relay.config.webhook import header_problem, url_problem
 
 BatchSize = Annotated[int, Field(ge=1, le=100_000)]
 BatchBytes = Annotated[ByteSize, Field(ge=1024, le=256 * 1024 * 1024)]
@@ -40,6 +41,7 @@ Source = Annotated[str, Field(pattern=r"^(header|payload)\..+"), NO_WILDCARD, ke
 Listen = Annotated[str, Field(pattern=r"^(off|(\[.+\]|[^:]*):\d{1,5})$"), keyword("off$")]
 
 DEFAULT_LISTEN = "127.0.0.1:9470"
+_HANDLERS = ("python", "python_batch", "sql", "upsert", "sagas", "call", "webhook")
 _TRANSACTIONAL_DEFAULTS = {"batch_size": 12_000, "batch_bytes": ByteSize(24 * 1024 * 1024)}
 
 
@@ -233,6 +235,31 @@ class UpsertSettings(Section):
         return self
 
 
+class WebhookSettings(Section):
+    """`[sinks.NAME.webhook]`: the address to which each event is posted, and how the request is signed."""
+
+    url: SecretStr
+    headers: dict[str, Text] = Field(default={}, repr=False)
+    header_files: dict[str, File] = {}
+    secret_file: File | None = None
+    timeout: Timeout = 15
+
+    @field_validator("url")
+    @classmethod
+    def _is_one_address(cls, url: SecretStr) -> SecretStr:
+        if problem := url_problem(url.get_secret_value().strip()):
+            raise ValueError(problem)
+        return SecretStr(url.get_secret_value().strip())
+
+    @field_validator("headers", "header_files")
+    @classmethod
+    def _can_be_sent(cls, headers: dict[str, Any]) -> dict[str, Any]:
+        for name, value in headers.items():
+            if problem := header_problem(name, value if isinstance(value, str) else ""):
+                raise ValueError(problem)
+        return headers
+
+
 class SinkSettings(Section):
     """`[sinks.NAME]`: one sink's topics, handler, group membership and batch limits."""
 
@@ -252,6 +279,9 @@ class SinkSettings(Section):
     sql: File | None = None
     upsert: UpsertSettings | None = None
     sagas: bool = False
+    call: str | None = None
+    webhook: WebhookSettings | None = None
+    concurrency: Annotated[int, Field(ge=1, le=256)] = 32
     hold: bool = True
     check_order: bool = False
     spans: bool = False
@@ -264,9 +294,13 @@ class SinkSettings(Section):
     batch_time: Annotated[Duration, Field(gt=0)] = 1
     handler_timeout: Timeout = 30
 
+    @property
+    def calls_out(self) -> bool:
+        return bool(self.call or self.webhook)
+
     @model_validator(mode="after")
     def _one_handler(self) -> Self:
-        given = [name for name in ("python", "python_batch", "sql", "upsert", "sagas") if getattr(self, name)]
+        given = [name for name in _HANDLERS if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
         if self.sagas and not FORMATS[self.format].is_json:
@@ -281,6 +315,8 @@ class SinkSettings(Section):
             )
         if not (self.decode_keys or FORMATS[self.format].may_use_registry):
             raise ValueError('decode_keys is only for the formats "registry" and "debezium"')
+        if "concurrency" in self.model_fields_set and not self.calls_out:
+            raise ValueError("concurrency is only for `call` and `webhook`. Other handlers have `workers`")
         deleting = self.upsert.delete_on if self.upsert and self.event_types else []
         if skipped := [name for name in deleting if name not in self.event_types]:
             raise ValueError(f"upsert.delete_on has {skipped[0]!r}, which event_types skips: add it there")

@@ -38,8 +38,12 @@ def describe(error: BaseException) -> str:
         )
     else:
         text = f"{type(error).__name__}: {redact(_message(error))}"
-    line = " ".join(text.split())[:_LONGEST_DESCRIPTION]
-    return line.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    return storable(" ".join(text.split())[:_LONGEST_DESCRIPTION])
+
+
+def storable(text: str) -> str:
+    """The text without what PostgreSQL refuses: NUL, and lone surrogates."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def without_row_data(text: str) -> str:

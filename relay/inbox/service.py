@@ -15,6 +15,7 @@ from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.handlers.sql import SqlHandler
 from relay.inbox.handlers.upsert import UpsertHandler
 from relay.inbox.monitors import HoldMonitor, LagMonitor, WorkerGauges
+from relay.inbox.outbound.dispatcher import Dispatcher
 from relay.inbox.sink import Sink
 from relay.kafka.cluster import Cluster, partitions_of
 from relay.postgres.connection import Link
@@ -27,7 +28,7 @@ _DRAIN_TIMEOUT = 10.0
 
 
 def build_handler(settings: Settings, sink: str) -> Handler | None:
-    """The handler that the settings name, or None for a sink that only stores its events."""
+    """The handler that the settings name, or None for a sink that only stores its events, or calls out later."""
     own, prefix = settings.sinks[sink], f"sinks.{sink}"
     wire_format = load_format(own.format)
     if own.python:
@@ -67,12 +68,15 @@ class SinkService:
         self._settings, self._sink, self._cluster = settings, sink, cluster
         self._link = Link(settings.database)
         self._drain_deadline: float | None = None
+        dispatchers = [Dispatcher(settings, sink)] if own.calls_out else []
+        stored = dispatchers[0].wake if dispatchers else Event()
         self._workers = [
-            Sink(settings, sink, number, handler or build_handler(settings, sink), cluster)
+            Sink(settings, sink, number, handler or build_handler(settings, sink), cluster, stored.set)
             for number in range(1, own.workers + 1)
         ]
         self.loops: list[Loop] = [
             *self._workers,
+            *dispatchers,
             WorkerGauges(sink, self._workers),
             LagMonitor(sink, self._workers, cluster),
             HoldMonitor(settings, sink, self._workers, Offsets(settings, sink, cluster)),
@@ -110,6 +114,8 @@ class SinkService:
             for p, committed in group.items()
         )
         holds = count_holds(self._link.conn, sink_queries(settings, sink))
+        if holds.due or not holds.waiting:
+            self._drain_deadline = None
         if reset_pending or holds.due or stored != Offsets(settings, sink, cluster).stored(self._link.conn):
             return None
         if holds.waiting:

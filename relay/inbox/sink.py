@@ -52,8 +52,15 @@ class Sink:
     """One worker's loop. It polls Kafka on its own thread, while a second thread runs the writer's jobs."""
 
     def __init__(
-        self, settings: Settings, sink: str, worker: int, handler: Handler | None, cluster: Cluster
+        self,
+        settings: Settings,
+        sink: str,
+        worker: int,
+        handler: Handler | None,
+        cluster: Cluster,
+        on_commit: Callable[[], None],
     ) -> None:
+        self._on_commit = on_commit
         self.name = f"sink-{sink}" if worker == 1 else f"sink-{sink}-{worker}"
         self.member: Member | None = None
         self.stalled = False
@@ -201,6 +208,7 @@ class Sink:
             self._next_retry = 0  # more may be due
 
     def _written(self, member: Member, batch: FetchedBatch, written: Written) -> None:
+        self._on_commit()
         member.batch_written(batch, written)
         self._wrote_since_retry = True
         self._unobserved.append(written)

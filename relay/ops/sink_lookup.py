@@ -12,7 +12,7 @@ from relay.postgres.queries import Queries, compose
 class SinkEntry(NamedTuple):
     """A sink's record of one event."""
 
-    state: str  # applied, stored, held (which includes parked) or discarded
+    state: str  # applied, stored, queued for its call, held (which includes parked) or discarded
     at: datetime | None
     aggregate_id: str | None
     event_type: str | None

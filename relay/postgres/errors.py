@@ -80,10 +80,10 @@ def _is_among(error: BaseException, states: tuple[str, ...]) -> bool:
 
 def _root_of(error: BaseException) -> BaseException | None:
     """The database error or `Unavailable` behind the wrappers that ORMs and handlers put around it."""
-    return next((cause for cause in _causes(error) if isinstance(cause, Unavailable | psycopg.Error)), None)
+    return next((cause for cause in causes_of(error) if isinstance(cause, Unavailable | psycopg.Error)), None)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

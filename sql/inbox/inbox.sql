@@ -61,8 +61,9 @@ SELECT EXISTS (SELECT FROM {table} WHERE consumer_name = {sink});
 -- name: had_handler
 -- Whether the sink has run with a handler, judged by one dedup record. A handler's records have no headers, and
 -- are processed at the moment they are received.
-SELECT processed_at = received_at AND headers IS NULL AND kafka_topic IS NOT NULL
-FROM {table} WHERE consumer_name = {sink} ORDER BY event_id DESC LIMIT 1;
+SELECT (SELECT processed_at = received_at AND headers IS NULL AND kafka_topic IS NOT NULL
+        FROM {table} WHERE consumer_name = {sink} ORDER BY event_id DESC LIMIT 1)
+    OR EXISTS (SELECT FROM {schema}.sink_holds WHERE sink = {sink} AND for_calls);
 
 -- name: guard
 -- Stops a handler from committing. COMMIT runs a cursor WITH HOLD to its end, and this one fails until it is closed.
@@ -142,12 +143,18 @@ WHERE (SELECT true FROM {schema}.sink_events WHERE sink = {sink} AND event_id = 
 SELECT h.hold FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
 CROSS JOIN LATERAL (SELECT hold FROM {schema}.sink_holds WHERE sink = {sink} AND hold = wanted.hold FOR UPDATE) h;
 
+-- name: keep_holds_open
+-- For a sink that calls out. Calls go on meanwhile, but cannot close a hold that is about to get more events.
+SELECT h.hold FROM unnest(%(holds)s::bytea[]) AS wanted(hold)
+CROSS JOIN LATERAL (SELECT hold FROM {schema}.sink_holds WHERE sink = {sink} AND hold = wanted.hold FOR KEY SHARE) h;
+
 -- name: open_holds
 -- If another batch has just opened one of these, its event stays the oldest; the update only takes the lock.
-INSERT INTO {schema}.sink_holds AS h (sink, hold, error, attempts, retry_at)
-SELECT {sink}, hold, error, attempts, clock_timestamp() + delay * interval '1 second'
-FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(attempts)s::int[], %(delays)s::float8[])
-     AS new(hold, error, attempts, delay)
+INSERT INTO {schema}.sink_holds AS h (sink, hold, error, traceback, attempts, retry_at, failed_at, for_calls)
+SELECT {sink}, hold, error, traceback, attempts, clock_timestamp() + delay * interval '1 second',
+       CASE WHEN error IS NOT NULL THEN now() END, %(for_calls)s
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(tracebacks)s::text[], %(attempts)s::int[], %(delays)s::float8[])
+     AS new(hold, error, traceback, attempts, delay)
 ORDER BY hold
 ON CONFLICT (sink, hold) DO UPDATE SET attempts = h.attempts;
 
@@ -177,7 +184,8 @@ ON CONFLICT (sink, event_id) DO NOTHING;
 -- other members away until the holds are locked. A hold whose last retry never finished is taken alone.
 WITH due AS MATERIALIZED (
     SELECT hold, retry_at, unfinished_retries > 0 OR error = %(died)s AS alone FROM {schema}.sink_holds
-    WHERE sink = {sink} AND retry_at <= now() ORDER BY retry_at LIMIT %(limit)s
+    WHERE sink = {sink} AND retry_at <= now() AND (leased_until IS NULL OR leased_until < now())
+    ORDER BY retry_at LIMIT %(limit)s
     FOR UPDATE SKIP LOCKED
 ), lone AS (SELECT hold FROM due WHERE alone ORDER BY retry_at LIMIT 1)
 UPDATE {schema}.sink_holds
@@ -222,9 +230,11 @@ DELETE FROM {schema}.sink_events WHERE id = ANY (%(ids)s::bigint[]);
 -- name: update_holds
 UPDATE {schema}.sink_holds h
 SET error = new.error, attempts = new.attempts, retry_at = clock_timestamp() + new.delay * interval '1 second',
+    traceback = coalesce(new.traceback, CASE WHEN new.error = h.error THEN h.traceback END),
+    failed_at = CASE WHEN new.error IS NOT NULL THEN now() END, for_calls = false,
     unfinished_retries = 0, accepts_collisions = accepts_collisions OR h.hold = ANY (%(accepting)s::bytea[])
-FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(attempts)s::int[], %(delays)s::float8[])
-     AS new(hold, error, attempts, delay)
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[], %(tracebacks)s::text[], %(attempts)s::int[], %(delays)s::float8[])
+     AS new(hold, error, traceback, attempts, delay)
 WHERE h.sink = {sink} AND h.hold = new.hold;
 
 -- name: close_empty_holds
@@ -235,12 +245,24 @@ WHERE sink = {sink} AND hold = ANY (%(holds)s::bytea[])
 -- name: hold_counts
 -- Counts stop at 100,000, so that their cost does not grow with an incident.
 -- A waiting hold is never counted as due: it is retried without end.
-SELECT parked, greatest(events - parked, 0), age, due OR retrying, waiting
+WITH stopped AS MATERIALIZED (
+    SELECT hold, error, attempts, unfinished_retries, since FROM {schema}.sink_holds
+    WHERE sink = {sink} AND (NOT for_calls OR error IS NOT NULL) LIMIT 100000
+), queued AS MATERIALIZED (
+    SELECT hold FROM {schema}.sink_holds WHERE sink = {sink} AND for_calls AND error IS NULL
+    ORDER BY retry_at LIMIT 100000
+)
+SELECT parked, greatest(held.events - parked, 0), oldest, due OR retrying, waiting, calls.events, calls.age
 FROM (SELECT count(error) FILTER (WHERE attempts > 0) AS parked, count(error) FILTER (WHERE attempts = 0) AS waiting,
              coalesce(bool_or(unfinished_retries > 0 AND (error IS NULL OR attempts > 0)), false) AS retrying,
-             coalesce(date_part('epoch', now() - min(since)), 0) AS age
-      FROM (SELECT * FROM {schema}.sink_holds WHERE sink = {sink} LIMIT 100000) h) holds,
+             coalesce(date_part('epoch', now() - min(since)), 0) AS oldest
+      FROM stopped) holds,
      (SELECT count(*) AS events
-      FROM (SELECT FROM {schema}.sink_events WHERE sink = {sink} AND hold IS NOT NULL LIMIT 100000) e) events,
+      FROM (SELECT FROM stopped h, LATERAL (SELECT FROM {schema}.sink_events WHERE sink = {sink} AND hold = h.hold
+                                            OFFSET 0) e LIMIT 100000) e) held,
+     (SELECT count(*) AS events, coalesce(date_part('epoch', now() - min(received_at)), 0) AS age
+      FROM (SELECT received_at FROM queued h,
+                   LATERAL (SELECT received_at FROM {schema}.sink_events WHERE sink = {sink} AND hold = h.hold
+                            ORDER BY id OFFSET 0) e LIMIT 100000) e) calls,
      (SELECT EXISTS (SELECT FROM {schema}.sink_holds
                      WHERE sink = {sink} AND retry_at <= now() AND (error IS NULL OR attempts > 0)) AS due) due;

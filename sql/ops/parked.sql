@@ -14,7 +14,8 @@ CROSS JOIN LATERAL (
            first_value(id) OVER in_order AS head, first_value(event_id) OVER in_order AS head_event_id
     FROM {schema}.sink_events WHERE sink = h.sink AND hold = h.hold WINDOW in_order AS (ORDER BY id) OFFSET 0
 ) e
-WHERE (%(sink)s::text IS NULL OR h.sink = %(sink)s)
+WHERE (NOT h.for_calls OR h.error IS NOT NULL)
+  AND (%(sink)s::text IS NULL OR h.sink = %(sink)s)
   AND (%(ids)s::text[] IS NULL OR e.event_id = ANY (%(ids)s::text[]))
   AND (%(aggregate)s::text IS NULL OR e.aggregate_id = %(aggregate)s)
 ORDER BY h.sink, e.head, e.id;
@@ -73,7 +74,7 @@ WITH rest AS MATERIALIZED (
 ), closed AS (
     DELETE FROM {schema}.sink_holds WHERE ctid = ANY (ARRAY(SELECT address FROM rest WHERE id IS NULL))
 )
-UPDATE {schema}.sink_holds SET error = NULL, attempts = 0, retry_at = now()
+UPDATE {schema}.sink_holds SET error = NULL, traceback = NULL, attempts = 0, failures = 0, retry_at = now()
 WHERE ctid = ANY (ARRAY(SELECT address FROM rest WHERE id IS NOT NULL));
 
 -- name: retry_in_outbox

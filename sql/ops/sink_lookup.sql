@@ -6,8 +6,11 @@ SELECT i.event_id::text, CASE WHEN i.processed_at IS NULL THEN 'stored' ELSE 'ap
 FROM unnest(%(ids)s::text[]) AS wanted(id)
 CROSS JOIN LATERAL (SELECT * FROM {table} WHERE consumer_name = %(sink)s AND event_id = wanted.id LIMIT 1) i
 UNION ALL
-SELECT e.event_id, CASE WHEN e.hold IS NULL THEN 'discarded' ELSE 'held' END, e.received_at, e.aggregate_id,
-       e.event_type, e.topic, e.partition, e.kafka_offset, NULL
+SELECT e.event_id,
+       CASE WHEN e.hold IS NULL THEN 'discarded'
+            WHEN (SELECT for_calls AND error IS NULL FROM {schema}.sink_holds WHERE sink = e.sink AND hold = e.hold)
+            THEN 'queued' ELSE 'held' END,
+       e.received_at, e.aggregate_id, e.event_type, e.topic, e.partition, e.kafka_offset, NULL
 FROM unnest(%(ids)s::text[]) AS wanted(id)
 CROSS JOIN LATERAL (SELECT * FROM {schema}.sink_events WHERE sink = %(sink)s AND event_id = wanted.id LIMIT 1) e;
 

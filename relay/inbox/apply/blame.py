@@ -35,6 +35,7 @@ class AttemptFailure(Exception):
         self.cause, self.culprit = cause, culprit
         self.description = description or describe(cause)
         self.is_about_data = is_about_data(cause)
+        self.traceback: str | None = None
         self.lost_connection = False
         self.seconds = 0.0
         self.sqlstate = state = sqlstate_of(cause)
@@ -50,6 +51,7 @@ class Verdict(NamedTuple):
     signature: str = ""
     waits: bool = False
     seconds: float = 0.0  # what the failure took, and so what a retry may cost
+    traceback: str | None = None
 
 
 @dataclass
@@ -194,7 +196,9 @@ class Blame:
 
     def _set_verdict(self, event: Received, failure: AttemptFailure, waits: bool) -> None:
         event.problem = failure.description
-        self.verdicts[event.id] = Verdict(failure.description, failure.signature, waits, failure.seconds)
+        self.verdicts[event.id] = Verdict(
+            failure.description, failure.signature, waits, failure.seconds, failure.traceback
+        )
 
     def _only_waits(self, event: Received, failure: AttemptFailure) -> bool:
         """Whether a blamed event waits instead of being parked: its failure may pass, or may yet be an outage."""

@@ -2,17 +2,22 @@
 
 import random
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
-
-import psycopg
 
 from relay.config import RetrySettings
 from relay.formats import SchemaNeeded
 from relay.inbox.apply.applier import Applier
 from relay.inbox.apply.blame import PROCESS_DIED, Blame, Verdict
-from relay.inbox.apply.collisions import ID_COLLISION, was_renamed
 from relay.inbox.apply.outcome import BatchOutcome
+from relay.inbox.apply.stored import (
+    FOR_OPERATORS,
+    RELEASED,
+    Hold,
+    HoldState,
+    StoredEvent,
+    remove_events,
+    restore,
+)
 from relay.inbox.apply.table import positions
 from relay.inbox.consumer.records import UNREADABLE_HEADERS, Received, RecordReader
 from relay.postgres.arrays import byteas, integers, texts
@@ -21,41 +26,21 @@ from relay.postgres.queries import Queries
 from relay.runtime.loop import LONGEST_BACKOFF, retry_delay
 
 _MOST_HOLDS = 1000
-# A timed retry of one of these would apply an event that an operator must approve, or crash the process.
-_FOR_OPERATORS = (UNREADABLE_HEADERS, ID_COLLISION, PROCESS_DIED)
-# The first crash may be another hold's fault. After it the hold is retried alone, and two more crashes park it.
-_UNFINISHED_RETRIES_TO_PARK = 3
 
 
 class HoldCounts(NamedTuple):
-    """Counts of a sink's holds. `waiting` counts aggregates, whose events are among the `held`."""
+    """Counts of a sink's holds. `waiting` counts aggregates, whose events are among the `held`.
+
+    `queued` counts the events that only wait for their call. They are not `held`.
+    """
 
     parked: int
     held: int
     oldest_age: float
     due: bool
     waiting: int
-
-
-class _Hold(NamedTuple):
-    """A hold's row, as read at the start of its retry."""
-
-    error: str | None
-    attempts: int
-    deaths: int  # earlier retries that never finished
-    accepts_collisions: bool
-
-    @property
-    def is_parked(self) -> bool:
-        return self.error is not None and self.attempts > 0
-
-
-class _HoldState(NamedTuple):
-    """A hold's next state. Without an error it is being released; with an error and no attempts, it waits."""
-
-    error: str | None
-    attempts: int
-    delay: float | None
+    queued: int
+    queued_age: float
 
 
 class Retried(NamedTuple):
@@ -74,7 +59,10 @@ def count_holds(conn: Connection, queries: Queries) -> HoldCounts:
 class SinkHolds:
     """Sets events aside in a batch's transaction, and retries them in transactions of their own."""
 
-    def __init__(self, queries: Queries, reader: RecordReader, retry: RetrySettings, blame: Blame) -> None:
+    def __init__(
+        self, queries: Queries, reader: RecordReader, retry: RetrySettings, blame: Blame, *, for_calls: bool
+    ) -> None:
+        self._for_calls = for_calls
         self._queries, self._reader, self._retry, self._blame = queries, reader, retry, blame
 
     def lock(self, conn: Connection, events: list[Received]) -> tuple[set[str], set[bytes]]:
@@ -89,7 +77,8 @@ class SinkHolds:
         holds = set()
         if any_hold:
             wanted = byteas(sorted(set(map(self._reader.hold_of, events))))
-            holds = {hold for (hold,) in conn.run(self._queries["lock_holds"], holds=wanted)}
+            locking = self._queries["keep_holds_open" if self._for_calls else "lock_holds"]
+            holds = {hold for (hold,) in conn.run(locking, holds=wanted)}
         if any_hold or len(ids) > few:
             return self.ids_set_aside(conn, events), holds
         return set(ids), holds
@@ -102,10 +91,10 @@ class SinkHolds:
         }
 
     def set_aside(self, conn: Connection, events: list[Received], open_holds: set[bytes]) -> list[Received]:
-        """Stores the events in their holds, and returns those that opened one. No event's content can make it fail."""
+        """Stores the events in their holds, and returns those that stopped one. No event's content can make it fail."""
         heads = _heads([event for event in events if self._reader.hold_of(event) not in open_holds])
-        states = {hold: self._state_after(event, None) for hold, event in heads.items()}
-        conn.run(self._queries["open_holds"], **_state_columns(states))
+        states = {h: self._state_after(e, None) if e.problem else RELEASED for h, e in heads.items()}
+        conn.run(self._queries["open_holds"], **_state_columns(states), for_calls=self._for_calls)
         headers = [(place, *header) for place, event in enumerate(events, 1) for header in event.raw_headers]
         stored = conn.run(
             self._queries["set_aside"],
@@ -121,7 +110,7 @@ class SinkHolds:
         )
         if stored.rowcount < len(events):  # another member has just set aside a repeat, under another key
             conn.run(self._queries["close_empty_holds"], holds=byteas(list(heads)))
-        return list(heads.values())
+        return [event for event in heads.values() if event.problem]
 
     def begin_retries(self, conn: Connection, most: int) -> list[bytes]:
         """Claims the holds that are due. It runs outside a transaction, so that a crash in `retry` is counted."""
@@ -143,52 +132,29 @@ class SinkHolds:
     ) -> Retried:
         """Tries the oldest event of each hold, or as many as fit of one that is being released."""
         locked = conn.run(self._queries["lock_retried_holds"], holds=byteas(due))
-        holds = {hold: _Hold(*rest) for hold, *rest in locked}
+        holds = {hold: Hold(*rest) for hold, *rest in locked}
         limits = integers(1 if h.error or h.deaths else max(most // len(holds), 1) for h in holds.values())
         rows = conn.run(
             self._queries["oldest_events"], holds=byteas(list(holds)), limits=limits, budget=budget
         )
-        row_ids: dict[Received, int] = {}
-        renamed, corrected, accepting = set(), [], []
+        stored: dict[Received, StoredEvent] = {}
         needed: dict[bytes, SchemaNeeded] = {}
-        for row_id, event_id, digest, *record, names, values, is_corrected in rows:
-            if digest in needed:
-                continue
-            hold = holds[digest]
-            headers = list(zip(map(bytes.decode, names or ()), values or (), strict=True))
-            try:
-                # A record with unreadable headers is applied without them only when an operator retries it.
-                event = self._reader.read(*record, None if names == [] and not hold.error else headers)  # type: ignore[call-arg]
-            except SchemaNeeded as schema:
-                needed[digest] = schema
-                continue
-            event.hold, row_ids[event] = digest, row_id
-            if was_renamed(event, event_id):
-                event.id = event_id
-                if hold.error == ID_COLLISION:
-                    accepting.append(digest)
-                elif not (hold.error or hold.accepts_collisions):
-                    event.problem = event.problem or ID_COLLISION
-            elif event.id != event_id:
-                renamed.add(event)
-            if hold.deaths >= (1 if hold.error == PROCESS_DIED else _UNFINISHED_RETRIES_TO_PARK):
-                event.problem = PROCESS_DIED
-            corrected += [row_id] * is_corrected
-        events = list(row_ids)
+        for row in rows:
+            if (digest := row[2]) not in needed:
+                try:
+                    restored = restore(self._reader.read, row, holds[digest])
+                    stored[restored.event] = restored
+                except SchemaNeeded as schema:
+                    needed[digest] = schema
+        events = list(stored)
         outcome = applier.apply(conn, events, set(), set(), out_of_time, retrying=True)
         tried, aside = events[: outcome.count], set(outcome.aside)
-        gone = [event for event in tried if event not in aside]
-        if corrected:
-            self._keep_fingerprints(conn, corrected)
-        conn.run(
-            self._queries["remove_events"],
-            ids=integers(row_ids[event] for event in gone if event not in renamed),
-            renamed=integers(row_ids[event] for event in gone if event in renamed),
-        )
+        remove_events(conn, self._queries, [stored[event] for event in tried if event not in aside])
+        accepting = [event.hold for event in events if stored[event].accepts_collision]
 
         failed, states, stopped = _heads(outcome.aside), {}, []
         for digest, oldest in _heads(tried).items():
-            states[digest] = _HoldState(None, 0, 0.0)
+            states[digest] = RELEASED
             if head := failed.get(digest):
                 before = holds[digest] if head is oldest else None
                 states[digest] = self._state_after(head, before)
@@ -199,12 +165,7 @@ class SinkHolds:
         conn.run(self._queries["close_empty_holds"], holds=byteas(list(holds)))
         return Retried(outcome, tried, stopped, list(needed.values()))
 
-    def _keep_fingerprints(self, conn: Connection, row_ids: list[int]) -> None:
-        # A sink's role need not have the right to update the inbox. Without it, a repeat counts as a collision.
-        with suppress(psycopg.errors.InsufficientPrivilege), conn.transaction():
-            conn.run(self._queries["keep_fingerprints"], ids=integers(row_ids))
-
-    def _state_after(self, event: Received, before: _Hold | None) -> _HoldState:
+    def _state_after(self, event: Received, before: Hold | None) -> HoldState:
         """The state of a hold whose oldest event has just failed. `before` is given if that was a retry."""
         verdict = self._blame.verdicts.get(event.id) or Verdict(event.problem or "")
         attempts = before.attempts if before else 0
@@ -212,17 +173,18 @@ class SinkHolds:
         if verdict.waits and not fails_as_before:
             # A failure that is slow is repeated seldom, since the sink does nothing else meanwhile.
             delay = (LONGEST_BACKOFF if before else 1) * random.uniform(0.5, 1) + 4 * verdict.seconds
-            return _HoldState(before.error if before and before.is_parked else event.problem, attempts, delay)
-        timed = event.problem not in _FOR_OPERATORS
-        return _HoldState(
-            event.problem, attempts + 1, retry_delay(attempts + 1, self._retry) if timed else None
-        )
+            if before and before.is_parked:
+                return HoldState(before.error, attempts, delay)
+            return HoldState(event.problem, attempts, delay, verdict.traceback)
+        backoff = None if event.problem in FOR_OPERATORS else retry_delay(attempts + 1, self._retry)
+        return HoldState(event.problem, attempts + 1, backoff, verdict.traceback)
 
 
-def _state_columns(states: dict[bytes, _HoldState]) -> dict[str, object]:
+def _state_columns(states: dict[bytes, HoldState]) -> dict[str, object]:
     return {
         "holds": byteas(list(states)),
         "errors": texts([state.error for state in states.values()]),
+        "tracebacks": texts([state.traceback for state in states.values()]),
         "attempts": integers(state.attempts for state in states.values()),
         "delays": [state.delay for state in states.values()],
     }

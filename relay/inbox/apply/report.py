@@ -12,7 +12,7 @@ log = structlog.get_logger()
 _LOGGED_EVENTS = 5
 
 
-def report(sink: str, outcome: BatchOutcome, parked: list[Received], waiting: list[Received]) -> None:
+def report(sink: str, outcome: BatchOutcome) -> None:
     if not outcome.count:
         return
     metrics.APPLIED.labels(sink).inc(len(outcome.applied))
@@ -20,15 +20,8 @@ def report(sink: str, outcome: BatchOutcome, parked: list[Received], waiting: li
     metrics.FILTERED.labels(sink).inc(outcome.filtered)
     metrics.STALE.labels(sink).inc(outcome.stale)
     metrics.REGRESSIONS.labels(sink).inc(len(outcome.regressions))
-    metrics.ERRORS.labels("bad_event").inc(len(parked))
-    metrics.HANDLER_TIME.observe(sink, [outcome.seconds])
+    metrics.HANDLER_TIME.observe(sink, [outcome.seconds] if outcome.seconds else [])
     metrics.ID_COLLISIONS.labels(sink).inc(len(outcome.collisions))
-    for event in parked[:_LOGGED_EVENTS]:
-        log.warning("parked", sink=sink, **names_of(event), error=event.problem, in_batch=len(parked))
-    for event in waiting[:_LOGGED_EVENTS]:
-        log.warning(
-            "aggregate_waits", sink=sink, **names_of(event), error=event.problem, in_batch=len(waiting)
-        )
     for event in outcome.collisions[:_LOGGED_EVENTS]:
         log.error(
             "id_collision",
@@ -41,6 +34,13 @@ def report(sink: str, outcome: BatchOutcome, parked: list[Received], waiting: li
         )
     for event, highest in outcome.regressions[:_LOGGED_EVENTS]:
         log.warning("regression", sink=sink, **names_of(event), sequence=event.sequence, applied=highest)
+
+
+def log_stopped(sink: str, parked: list[Received], waiting: list[Received]) -> None:
+    metrics.ERRORS.labels("bad_event").inc(len(parked))
+    for line, events in (("parked", parked), ("aggregate_waits", waiting)):
+        for event in events[:_LOGGED_EVENTS]:
+            log.warning(line, sink=sink, **names_of(event), error=event.problem, in_batch=len(events))
 
 
 def observe_ages(sink: str, applied: list[Received], committed_at: float) -> None:

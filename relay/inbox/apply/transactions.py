@@ -15,7 +15,7 @@ from relay.inbox.apply.calls import CallJournal
 from relay.inbox.apply.collisions import ID_COLLISION
 from relay.inbox.apply.holds import SinkHolds
 from relay.inbox.apply.outcome import BatchOutcome
-from relay.inbox.apply.report import report
+from relay.inbox.apply.report import log_stopped, report
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.apply.witnesses import Witnesses
 from relay.inbox.batch import FetchedBatch
@@ -66,7 +66,9 @@ class Transactions:
         """Builds the queries and checks the handler. Raises ConfigError if the sink cannot work on this database."""
         self._queries = sink_queries(self._settings, self._name, open_inbox(conn, self._settings))
         self.applier = Applier(self._sink, self._queries, self.reader, self._handler, self._blame)
-        self._holds = SinkHolds(self._queries, self.reader, self._settings.retry, self._blame)
+        self._holds = SinkHolds(
+            self._queries, self.reader, self._settings.retry, self._blame, for_calls=self._sink.calls_out
+        )
         with conn.atomic(self._begin):
             try:
                 self.applier.attempts.inbox.insert(conn, [])
@@ -119,7 +121,9 @@ class Transactions:
                 if self._sink.on_id_collision == "park":
                     self.applier.rename_collisions(conn, events)
                 known, holds = self._holds.lock(conn, events)
-                outcome = self.applier.apply(conn, events, known, set(holds), out_of_time)
+                # A sink that calls out sets every event aside. Its dispatcher takes them from there.
+                diverted = set(map(self.reader.hold_of, events) if self._sink.calls_out else holds)
+                outcome = self.applier.apply(conn, events, known, diverted, out_of_time)
                 if outcome.suspect and not outcome.count:
                     return outcome
                 stopped = self._holds.set_aside(conn, outcome.aside, holds) if outcome.aside else []
@@ -137,6 +141,8 @@ class Transactions:
 
     def retry(self, conn: Connection, most: int, out_of_time: Callable[[], bool]) -> BatchOutcome | None:
         """Tries the holds that are due, at most `most` events. Returns None if none could be tried."""
+        if self._sink.calls_out:
+            return None
         if self._begun_retries:  # the last round failed without a crash
             self._holds.uncount_retries(conn, self._begun_retries)
             self._begun_retries = []
@@ -184,7 +190,8 @@ class Transactions:
 
     def _committed(self, outcome: BatchOutcome, done: list[Received], stopped: list[Received]) -> None:
         waiting = {event for event in stopped if self._blame.must_wait(event)}
-        report(self._name, outcome, [event for event in stopped if event not in waiting], list(waiting))
+        report(self._name, outcome)
+        log_stopped(self._name, [event for event in stopped if event not in waiting], list(waiting))
         self._blame.committed(done, outcome.applied)
 
     def _lock_offsets(self, conn: Connection, starts: dict[Partition, SinkPosition]) -> None:

@@ -32,7 +32,19 @@ class Hang(NamedTuple):
 
 def can_interrupt(conn: Connection) -> bool:
     """Whether a handler has this connection now, and would be interrupted if it hung."""
-    return conn in CALLS and sum(thread.is_alive() for thread in _lost_threads) < _MOST_LOST_THREADS
+    return conn in CALLS and can_lose_thread()
+
+
+def can_lose_thread() -> bool:
+    return sum(thread.is_alive() for thread in _lost_threads) < _MOST_LOST_THREADS
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Gives a thread up, and raises HandlerInterrupted in it."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(HandlerInterrupted)
+    )
+    _lost_threads[:] = [*filter(threading.Thread.is_alive, _lost_threads), thread]
 
 
 def interrupt_if_hung(conn: Connection, timeout: float) -> Hang | None:
@@ -48,17 +60,14 @@ def interrupt_if_hung(conn: Connection, timeout: float) -> Hang | None:
     if (call := CALLS.pop(conn, None)) is None:
         return None
     description = (
-        f"the handler did not return in time: handler_timeout is {timeout:g} s{_place_of(call.thread)}"
+        f"the handler did not return in time: handler_timeout is {timeout:g} s{place_of(call.thread)}"
     )
     conn.cut_off()
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(call.thread.ident or 0), ctypes.py_object(HandlerInterrupted)
-    )
-    _lost_threads[:] = [*filter(threading.Thread.is_alive, _lost_threads), call.thread]
+    interrupt(call.thread)
     return Hang(call.culprit, description)
 
 
-def _place_of(thread: threading.Thread) -> str:
+def place_of(thread: threading.Thread) -> str:
     """The line that the handler's own function has got to."""
     frame = sys._current_frames().get(thread.ident or 0)
     while frame and frame.f_back and frame.f_back.f_code is not HANDLER_CALL:

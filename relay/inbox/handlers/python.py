@@ -15,6 +15,31 @@ from relay.inbox.handlers.usercode import call_function, lend_connection, one_by
 from relay.postgres.connection import Connection
 
 
+def import_handler(name: str, setting: str, directory: Path, *parameters: str) -> Callable[..., Any]:
+    """Raises ConfigError unless `name` is a plain function that takes these parameters."""
+    function = import_callable(name, setting, directory)
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must take ({', '.join(parameters)}).", setting=setting) from None
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in lazy):
+        raise ConfigError(
+            f"calling {name} would not run it.",
+            setting=setting,
+            fix="Write a plain function: no async, no yield.",
+        )
+    return function
+
+
+def require_json(event: Received) -> None:
+    """Raises BadEvent if the event's payload cannot be decoded."""
+    try:
+        _ = event.payload
+    except (ValueError, RecursionError) as error:
+        raise jsontext.not_json(error, event.raw) from None
+
+
 class PythonHandler:
     """Calls a function with (event, conn), or with (events, conn) if it `takes_batch`."""
 
@@ -23,30 +48,14 @@ class PythonHandler:
 
     @classmethod
     def load(cls, name: str, setting: str, directory: Path, *, takes_batch: bool) -> "PythonHandler":
-        function = import_callable(name, setting, directory)
-        try:
-            inspect.signature(function).bind(None, None)
-        except (TypeError, ValueError):
-            raise ConfigError(
-                f"{name} must take (event{'s' * takes_batch}, conn).", setting=setting
-            ) from None
-        lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-        if any(test(function) for test in lazy):
-            raise ConfigError(
-                f"calling {name} would not run it.",
-                setting=setting,
-                fix="Write a plain function: no async, no yield.",
-            )
-        return cls(function, takes_batch=takes_batch)
+        parameters = ("events" if takes_batch else "event", "conn")
+        return cls(import_handler(name, setting, directory, *parameters), takes_batch=takes_batch)
 
     def check(self, conn: Connection) -> None:
         pass
 
     def check_payload(self, event: Received) -> None:
-        try:
-            _ = event.payload
-        except (ValueError, RecursionError) as error:
-            raise jsontext.not_json(error, event.raw) from None
+        require_json(event)
 
     def apply(self, conn: Connection, events: list[Received], out_of_time: Callable[[], bool]) -> Handled:
         if not self.takes_batch:

@@ -4,12 +4,9 @@ import inspect
 import json
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import dropwhile
-from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -17,6 +14,7 @@ from psycopg.pq import TransactionStatus
 
 from relay.errors import BadEvent, Unavailable
 from relay.errors.text import describe
+from relay.errors.tracebacks import origin, traceback_below
 from relay.event import TRACE_HEADERS, Event
 from relay.inbox.apply.blame import AttemptFailure
 from relay.inbox.consumer.records import Received
@@ -58,7 +56,9 @@ def lend_connection(conn: Connection, culprit: Received | None) -> Iterator[None
     if CALLS.pop(conn, None) is None:
         raise HandlerInterrupted
     if error is not None or conn.pgconn.transaction_status != TransactionStatus.INTRANS:
-        raise _failure(conn, error, culprit)
+        failure = _failure(conn, error, culprit)
+        failure.traceback = error and traceback_below(error, HANDLER_CALL)
+        raise failure
 
 
 def _failure(conn: Connection, error: BaseException | None, culprit: Received | None) -> AttemptFailure:
@@ -71,25 +71,15 @@ def _failure(conn: Connection, error: BaseException | None, culprit: Received | 
     swallowed = conn.last_error if status != TransactionStatus.INTRANS else None
     for cause in (error, swallowed):
         if isinstance(cause, Exception) and not is_about_data(cause):
-            return AttemptFailure(cause, culprit, describe(cause) + _origin(cause))
+            return AttemptFailure(cause, culprit, describe(cause) + origin(cause, HANDLER_CALL))
     if status == TransactionStatus.IDLE:
         why = "a handler cannot commit or roll back: the sink ends the batch's transaction"
     elif error is None or isinstance(error, psycopg.errors.InFailedSqlTransaction):
         why = describe(swallowed) if swallowed else "unknown"
         why = f"the handler caught an SQL error, which failed its transaction: {why}"
     else:
-        why = describe(error) + _origin(error)
+        why = describe(error) + origin(error, HANDLER_CALL)
     return AttemptFailure(BadEvent(why), culprit, why)
-
-
-def _origin(error: BaseException) -> str:
-    """ " (at file:line)" for the last line that ran in the handler's own file, or ""."""
-    frames = dropwhile(
-        lambda entry: entry[0].f_code is not HANDLER_CALL, traceback.walk_tb(error.__traceback__)
-    )
-    places = [(frame.f_code.co_filename, line) for frame, line in frames][1:]
-    own = [f" (at {Path(file).name}:{line})" for file, line in places if file == places[0][0]]
-    return own[-1] if own else ""
 
 
 def one_by_one(
@@ -120,9 +110,9 @@ def _trace_of(event: Event) -> str:
     return json.dumps({name: event.headers[name] for name in TRACE_HEADERS if event.headers.get(name)})
 
 
-def call_function(function: Callable[..., Any], given: Event | Sequence[Event], conn: Connection) -> None:
+def call_function(function: Callable[..., Any], given: Event | Sequence[Event], *conn: Connection) -> None:
     """Calls a Python handler. In a traceback, the user's frames are those below this one."""
-    result = function(given, conn)
+    result = function(given, *conn)
     if inspect.isawaitable(result) or inspect.isgenerator(result):
         raise TypeError(
             "the handler returned without running: write a plain function, with no async or yield"

@@ -59,7 +59,7 @@ def test_a_pause_after_a_seek_back_skips_nothing(new_scene):
 @pytest.fixture
 def stepped(scene):
     settings = settings_of(scene)
-    sink = Sink(settings, scene.name, 1, None, Cluster(settings))
+    sink = Sink(settings, scene.name, 1, None, Cluster(settings), lambda: None)
     yield sink
     sink.close()
 
