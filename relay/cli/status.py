@@ -146,6 +146,8 @@ def _tables(now: Status) -> Iterator[RenderableType]:
                 for s in now.sinks
             ],
         )
+    if calling := [(s.name, _count(s.queued), _age(s.queued_age, s.queued)) for s in now.sinks if s.queued]:
+        yield table(["Sink", "Queued calls", "Oldest"], calling)
     if now.sagas:
         counted = [(saga.name, saga.running, saga.compensating, saga.stuck) for saga in now.sagas]
         yield table(["Saga", "Running", "Compensating", "Stuck"], counted)

@@ -10,7 +10,7 @@ from relay.inbox.consumer.offsets import Offsets
 from relay.inbox.sink import Sink
 from relay.kafka.cluster import Cluster, Partition
 from relay.postgres.connection import Link
-from relay.runtime import call_metrics, metrics
+from relay.runtime import metrics
 
 _LAG_INTERVAL = 2.0
 _HOLDS_INTERVAL = 5.0
@@ -102,7 +102,7 @@ class LagMonitor:
 
 
 class HoldMonitor:
-    """Sets the gauges of parked, held, waiting and skipped events, from the database."""
+    """Sets the gauges of parked, held, waiting, queued and skipped events, from the database."""
 
     def __init__(self, settings: Settings, sink: str, workers: list[Sink], offsets: Offsets) -> None:
         self.name = f"sink-{sink}-holds"
@@ -116,8 +116,8 @@ class HoldMonitor:
         holds = count_holds(self._link.conn, self._queries)
         metrics.set_holds("sink", self._sink, holds.parked, holds.held, holds.oldest_age)
         metrics.SINK_WAITING.labels(self._sink).set(holds.waiting)
-        call_metrics.QUEUED_CALLS.labels(self._sink).set(holds.queued)
-        call_metrics.QUEUED_CALL_AGE.labels(self._sink).set(holds.queued_age)
+        metrics.QUEUED_CALLS.labels(self._sink).set(holds.queued)
+        metrics.QUEUED_CALL_AGE.labels(self._sink).set(holds.queued_age)
         self._offsets.measure_jumps(self._link.conn)  # another member may have honoured one
         return _HOLDS_INTERVAL
 

@@ -130,9 +130,9 @@ def _of_sink(db: RelayDatabase, sink: SinkStatus, max_age: float) -> Iterator[St
         yield StatusFinding("waiting", subject, why, db.command("parked", "list", "--sink", sink.name))
     for why, fix in explain_skipped(db, sink.name, sink.skipped):
         yield StatusFinding("skipped", subject, why, fix)
-    releasing = 0 if sink.parked or sink.waiting else sink.held
+    releasing = (sink.queued or 0) + (0 if sink.parked or sink.waiting else sink.held or 0)
     if sink.members == 0 and (sink.lag or releasing):
-        why = f"{(sink.lag or 0) + (releasing or 0):,} event(s) wait, and group {sink.group} has no member"
+        why = f"{(sink.lag or 0) + releasing:,} event(s) wait, and group {sink.group} has no member"
         yield StatusFinding("no_members", subject, why, start_command(db, sink.name))
     elif (sink.oldest_age or 0) > max_age and any(part.lag and not part.gap for part in sink.partitions):
         why = (
@@ -140,3 +140,9 @@ def _of_sink(db: RelayDatabase, sink: SinkStatus, max_age: float) -> Iterator[St
             "waits out an outage that its log names"
         )
         yield StatusFinding("lag", subject, why, db.command("offsets", "show", sink.name))
+    if sink.members != 0 and sink.queued and (sink.queued_age or 0) > max_age:
+        why = (
+            f"{sink.queued:,} event(s) wait for their call, the oldest for {sink.queued_age:,.0f} s: the endpoint is "
+            "down, as the sink's log would say, or too slow for the sink's concurrency"
+        )
+        yield StatusFinding("calls", subject, why, db.command("parked", "list", "--sink", sink.name))

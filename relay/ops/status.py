@@ -89,6 +89,8 @@ class SinkStatus:
     error: str | None = None  # of the oldest parked event
     waiting: int | None = None  # aggregates
     waiting_error: str | None = None  # of the one that has waited longest
+    queued: int | None = None  # events that only wait for their call
+    queued_age: float | None = None
     skipped: list[Skipped] = field(default_factory=list)
     topic_errors: list[str] = field(default_factory=list)
     partitions: list[PartitionStatus] = field(default_factory=list)
@@ -180,6 +182,7 @@ def _read_holds(db: RelayDatabase, status: Status, max_age: float) -> None:
         for sink in status.sinks:
             holds = count_holds(conn, sink_queries(db.settings, sink.name))
             sink.parked, sink.held, sink.waiting = holds.parked, holds.held, holds.waiting
+            sink.queued, sink.queued_age = holds.queued, holds.queued_age
             if holds.parked:
                 sink.error = conn.value(queries["oldest_error"], sink=sink.name, parked=True)
             if holds.waiting:

@@ -96,6 +96,7 @@ FILTERED = _sink_counter("filtered", "Events passed over by the filter on event 
 STALE = _sink_counter("stale_versions", "Events whose version was not newer than the row's.")
 REGRESSIONS = _sink_counter("regressions", "Events with a sequence below one already applied.")
 ID_COLLISIONS = _sink_counter("id_collisions", "Events with a known id and other content.")
+FAILED_CALLS = _sink_counter("failed_calls", "Calls of a function or a webhook that did not succeed.")
 REBALANCES = _sink_counter("rebalances", "Assignments received from the group.")
 UNASSIGNED = _sink_counter("unassigned_seconds", "Time spent without any partition.")
 LAG = _sink_gauge("lag_records", "Offsets between the stored one and the end.", "topic", "partition")
@@ -104,6 +105,9 @@ ASSIGNED = _sink_gauge("assigned_partitions", "Partitions that this process read
 GAPS = _sink_gauge("retention_gaps", "Partitions stopped because their next offset is gone.")
 SKIPPED = _sink_gauge("skipped_records", "Records that a jump of the group's offsets passed over.")
 SINK_WAITING = _sink_gauge("waiting_aggregates", "Aggregates whose handler keeps raising Unavailable.")
+QUEUED_CALLS = _sink_gauge("queued_calls", "Stored events that only wait for their call.")
+QUEUED_CALL_AGE = _sink_gauge("oldest_queued_call_age_seconds", "Age of the oldest of those.")
+CALL_TIME = Histogram("relay_sink_call_seconds", "One call of a function or a webhook.", "sink")
 END_TO_END = Histogram("relay_sink_end_to_end_seconds", "From occurredAt to the sink's commit.", "sink")
 HANDLER_TIME = Histogram("relay_sink_handler_seconds", "A batch's dedup and handler.", "sink")
 COMMIT_TIME = Histogram("relay_sink_commit_seconds", "A batch's offsets and commit.", "sink")
@@ -147,9 +151,10 @@ def start_outbox(outbox: str) -> None:
 
 def start_sink(sink: str) -> None:
     counters = (APPLIED, DUPLICATES, FILTERED, STALE, REGRESSIONS, ID_COLLISIONS, REBALANCES, UNASSIGNED)
-    for metric in (*counters, RECORD_AGE, ASSIGNED, GAPS, SKIPPED, SINK_WAITING):
+    calls = (FAILED_CALLS, QUEUED_CALLS, QUEUED_CALL_AGE)
+    for metric in (*counters, *calls, RECORD_AGE, ASSIGNED, GAPS, SKIPPED, SINK_WAITING):
         metric.labels(sink)
-    for histogram in (END_TO_END, HANDLER_TIME, COMMIT_TIME, REBALANCE_TIME):
+    for histogram in (END_TO_END, HANDLER_TIME, COMMIT_TIME, REBALANCE_TIME, CALL_TIME):
         histogram.observe(sink, [])
     set_holds("sink", sink, 0, 0, 0)
 

@@ -170,6 +170,21 @@ tests:
               summary: "bad: the offsets of sink view were moved past 7 record(s)."
               runbook_url: docs/runbook.md#relayrecordsskipped
 
+  - name: "RelayCallsBehind: not for a burst that is worked off"
+    interval: 1m
+    input_series:
+      - {series: 'relay_sink_oldest_queued_call_age_seconds{job="slow",instance="a",sink="hooks"}', values: 0 0 120x10}
+      - {series: 'relay_sink_oldest_queued_call_age_seconds{job="burst",instance="a",sink="hooks"}', values: 0 0 90 90 0x8}
+    alert_rule_test:
+      - {alertname: RelayCallsBehind, eval_time: 3m, exp_alerts: []}
+      - alertname: RelayCallsBehind
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: slow, sink: hooks}
+            exp_annotations:
+              summary: "slow: an event of sink hooks has waited 2m 0s for its call."
+              runbook_url: docs/runbook.md#relaycallsbehind
+
   - name: "RelayAggregatesWaiting: not for a moment, and once for two replicas"
     interval: 1m
     input_series:

@@ -26,6 +26,10 @@ PANEL_QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel
 OVERLAYS = {each["name"]: each["expr"] for each in BOARD["annotations"]["list"]}
 # Each needs a table, a group or a handler of its own, and is moved by the test of what it reports.
 MOVED_ELSEWHERE = {
+    "relay_sink_queued_calls",
+    "relay_sink_oldest_queued_call_age_seconds",
+    "relay_sink_call_seconds",
+    "relay_sink_failed_calls_total",
     "relay_outbox_foreign_deletes",
     "relay_outbox_hidden_rows",
     "relay_outbox_sequence_went_back",

@@ -25,6 +25,16 @@ groups:
           summary: "{{ $labels.job }}: sink {{ $labels.sink }} is {{ $value | humanizeDuration }} behind."
           runbook_url: docs/runbook.md#relaysinkbehind
 
+      - alert: RelayCallsBehind
+        expr: |
+          max by (namespace, job, sink) (relay_sink_oldest_queued_call_age_seconds{job!=""})
+            > 60 # sink objective
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: an event of sink {{ $labels.sink }} has waited {{ $value | humanizeDuration }} for its call."
+          runbook_url: docs/runbook.md#relaycallsbehind
+
       - alert: RelayEventsParked
         expr: max by (namespace, job, side, name) (relay_parked_events{job!=""}) > 0
         for: 5m

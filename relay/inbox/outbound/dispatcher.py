@@ -26,7 +26,7 @@ from relay.inbox.outbound.threads import CallThreads
 from relay.inbox.outbound.webhook import Webhook
 from relay.postgres.connection import Connection, opening
 from relay.postgres.link import CheckedLink
-from relay.runtime import call_metrics
+from relay.runtime import metrics
 from relay.runtime.loop import LONGEST_BACKOFF, Outage
 
 log = structlog.get_logger()
@@ -107,8 +107,8 @@ class Dispatcher:
         self._judge.judge(ended)
         self._unrecorded += ended
         if made := [call for call in ended if call.began]:
-            call_metrics.CALL_TIME.observe(self._sink, [call.ended - call.began for call in made])
-            call_metrics.FAILED_CALLS.labels(self._sink).inc(sum(bool(call.failure) for call in made))
+            metrics.CALL_TIME.observe(self._sink, [call.ended - call.began for call in made])
+            metrics.FAILED_CALLS.labels(self._sink).inc(sum(bool(call.failure) for call in made))
 
     def _settle(self, conn: Connection) -> tuple[list[Call], BatchOutcome]:
         settled = self._queue.settle(conn, self._unrecorded) if self._unrecorded else ([], BatchOutcome())
@@ -161,7 +161,8 @@ class Dispatcher:
         self._last_contact = now
 
     def _report(self, settled: list[Call], outcome: BatchOutcome) -> None:
-        parked, waiting = [], []
+        parked: list[Received] = []
+        waiting: list[Received] = []
         for call in settled:
             if call.state and not (call.hold.error and call.state.attempts == call.hold.attempts):
                 call.event.problem = call.state.error

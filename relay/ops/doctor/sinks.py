@@ -5,6 +5,7 @@ from relay.config.formats import FORMATS
 from relay.errors import ConfigError
 from relay.inbox.consumer.protocols import group_properties
 from relay.inbox.handlers.base import Handler
+from relay.inbox.outbound.dispatcher import build_endpoint
 from relay.inbox.service import build_handler
 from relay.inbox.setup import inbox_steps, open_inbox
 from relay.ops.doctor.report import MIGRATE, Report, setting
@@ -26,11 +27,25 @@ def check_settings(report: Report, settings: Settings) -> list[Handler]:
         _suggest_decoding(report, name, sink)
         try:
             group_properties(settings, name, 1)
+            if sink.calls_out:
+                _check_calls(report, settings, name)
             handler = Orchestrator(settings, reply_to="") if sink.sagas else build_handler(settings, name)
             handlers += [handler] if handler else []
         except ConfigError as error:
             report.add_error("sinks", error)
     return handlers
+
+
+def _check_calls(report: Report, settings: Settings, name: str) -> None:
+    """Loads the function, or reads the webhook's files. It makes no call, since none can be undone."""
+    build_endpoint(settings, name)
+    webhook, grace = settings.sinks[name].webhook, settings.daemon.grace
+    if webhook and webhook.timeout >= grace:
+        problem = (
+            f"A call of sink {name} may take {webhook.timeout:g} s (webhook.timeout), and a stop waits {grace:g} s "
+            "(daemon.grace). A call that it cuts off is made again."
+        )
+        report.add("warning", "sinks", problem, setting(("daemon",), {"grace": f"{webhook.timeout + 5:g}s"}))
 
 
 def _suggest_decoding(report: Report, name: str, sink: SinkSettings) -> None:

@@ -52,7 +52,9 @@ def test_processes_share_the_calls_and_a_stop_repeats_none(scene, topics, topic,
     first, second = scene.start(), scene.start()
     wait_until(lambda: endpoint.open == 8)
     second.wait_for(lambda: second.metric("relay_sink_queued_calls") == 200)
-    assert second.metric("relay_held_events") == 0
+    assert (
+        second.metric("relay_held_events") == 0 < second.metric("relay_sink_oldest_queued_call_age_seconds")
+    )
 
     status = json.loads(scene.run("status", "--json", "--max-age", "0s", expect=3).stdout)
     assert (status["sinks"][0]["queued"], [f["kind"] for f in status["attention"]]) == (200, ["calls"])
@@ -65,6 +67,7 @@ def test_processes_share_the_calls_and_a_stop_repeats_none(scene, topics, topic,
     assert first.wait(60) == 0
     second.wait_for(lambda: scene.done() == 200)
     assert endpoint.accepted() == in_order(range(20), 10)
+    assert second.metric("relay_sink_call_seconds_count") == 196
     assert json.loads(scene.run("verify", "--json").stdout)["sinks"][0]["events"] == {"applied": 200}
 
 
@@ -88,9 +91,18 @@ def test_a_sink_with_queued_calls_is_not_run_without_its_settings(
     topics.produce(topic, orders(range(9)))
     sink = scene.start()
     assert "answered 503" in sink.wait_for_log("outage", loop=f"sink-{scene.name}-endpoint")["error"]
+    assert sink.metric("relay_sink_failed_calls_total") >= 5
     sink.stop()
     refused = relay.run("sink", scene.name, "--topic", topic, database=database, expect=78)
     assert "has run with a handler" in refused.stderr
+
+
+def test_doctor_checks_a_webhook_without_calling_it(scene, endpoint):
+    scene.own["webhook"]["timeout"] = 60
+    assert 'grace = "65s"' in scene.run("doctor", expect=None).stdout
+    scene.own["webhook"]["secret_file"] = "absent"
+    report = scene.run("doctor", expect=None)
+    assert report.returncode and "webhook.secret_file" in report.stdout and not endpoint.requests
 
 
 @pytest.mark.long
@@ -99,8 +111,8 @@ def test_a_database_outage_longer_than_a_lease_repeats_no_call(scene, database, 
     endpoint.answer = lambda _: released.wait(100) and 200
     scene.own["webhook"]["timeout"] = 100
     topics.produce(topic, orders(range(6), each=3))
-    with Proxy.to(database.url) as proxy:
-        sinks = [scene.start(database=proxy.url) for _ in range(2)]
+    with Proxy(database.port) as proxy:
+        sinks = [scene.start(database=database.url_through(proxy.port)) for _ in range(2)]
         wait_until(lambda: endpoint.open == 6)
         proxy.cut()
         released.set()

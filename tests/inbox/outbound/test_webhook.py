@@ -17,7 +17,7 @@ from relay.config import WebhookSettings
 from relay.errors import ConfigError
 from relay.inbox.outbound import webhook
 from relay.inbox.outbound.endpoint import CallFailure, Fault
-from tests.support.certificates import make_certificate
+from tests.support.certificates import issue
 from tests.support.endpoint import Endpoint
 
 OLD, NEW = ("whsec_" + base64.b64encode(letter * 32).decode() for letter in (b"o", b"n"))
@@ -44,9 +44,16 @@ def test_the_payload_is_posted_as_it_is_and_the_conventions_own_library_accepts_
     assert (request.path, request.body) == ("/hooks?a=1", b'{"total": 10.50}')
     assert standardwebhooks.Webhook(OLD).verify(request.body, dict(request.headers)) == {"total": 10.5}
     expected = {
-        "webhook-id": "e-1", "Idempotency-Key": "e-1", "Content-Type": "application/json",
-        "Event-Type": "OrderPaid", "Aggregate-Type": "order", "Aggregate-Id": "17", "Event-Sequence": "4",
-        "X-Shop": "7", "Authorization": "Bearer from-a-file", "secret": None,
+        "webhook-id": "e-1",
+        "Idempotency-Key": "e-1",
+        "Content-Type": "application/json",
+        "Event-Type": "OrderPaid",
+        "Aggregate-Type": "order",
+        "Aggregate-Id": "17",
+        "Event-Sequence": "4",
+        "X-Shop": "7",
+        "Authorization": "Bearer from-a-file",
+        "secret": None,
     }
     assert {name: request.headers[name] for name in expected} == expected
 
@@ -160,13 +167,13 @@ def test_no_answer_may_be_the_events_fault_but_no_connection_is_not(endpoint):
 
 
 def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
-    certificate, key = make_certificate(tmp_path, "endpoint")
+    authority = issue(tmp_path, "authority")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls.load_cert_chain(*issue(tmp_path, "endpoint", authority))
     with contextlib.closing(Endpoint(tls=tls)) as endpoint:
         failure = failure_of(hook(endpoint.url))
         assert failure.fault is Fault.UNAVAILABLE and "certificate" in failure.description
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
         hook(endpoint.url).call(EVENT)
         assert endpoint.ids() == ["e-1"]
 
