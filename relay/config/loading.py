@@ -200,7 +200,7 @@ def _explain(error: ErrorDetails) -> ConfigError:
         cause = _PATTERN_HINTS.get(key[-1], cause)
     elif error["type"] in ("model_type", "dict_type"):
         cause, fix = "this is a section.", f"Write it as [{'.'.join(key)}], with keys below it."
-    return ConfigError(cause, setting=".".join(key), fix=fix)
+    return ConfigError(cause, setting=".".join(key) or None, fix=fix)
 
 
 def _suggestion(unknown: Key) -> str:

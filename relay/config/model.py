@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from relay.config.formats import FORMATS, KeyFormat, OutboxFormat, SinkFormat
+from relay.config.table_patterns import TablePattern
 from relay.config.values import (
     NO_WILDCARD,
     Addresses,
@@ -141,6 +142,7 @@ class OutboxSettings(Section):
 
     enabled: bool = True
     table: str = "outbox"
+    tables: Names = []
     columns: OutboxColumns = OutboxColumns()
     pending: dict[str, Texts] = {}
     published: dict[str, Text] = {}
@@ -164,6 +166,29 @@ class OutboxSettings(Section):
     produce_timeout: Timeout = 5
     floor: bool = True
     drain_on_stop: Duration = 0
+
+    @property
+    def is_many(self) -> bool:
+        """Whether these stand for every table that `tables` matches. `Settings.for_outbox` gives those of one."""
+        return bool(self.tables) and "table" not in self.model_fields_set
+
+    @property
+    def label(self) -> str:
+        """The name in metrics. The outboxes of `tables` share one, so that their number adds no series."""
+        return ",".join(self.tables) or self.table
+
+    @field_validator("tables")
+    @classmethod
+    def _are_patterns(cls, tables: list[str]) -> list[str]:
+        if not [TablePattern.parse(text) for text in tables]:
+            raise ValueError('give at least one, such as "tenant_*.outbox", or leave the setting out')
+        return tables
+
+    @model_validator(mode="after")
+    def _table_or_tables(self) -> Self:
+        if self.tables and "table" in self.model_fields_set:
+            raise ValueError("set table or tables, not both. A command takes one of the tables as --outbox")
+        return self
 
     @model_validator(mode="after")
     def _larger_batches_in_transactions(self) -> Self:
@@ -372,6 +397,30 @@ class Settings(Section):
     log: LogSettings = LogSettings()
 
     _file: Path | None = None
+    _chosen_outbox: str | None = None
+
+    @model_validator(mode="after")
+    def _sagas_have_one_outbox(self) -> Self:
+        if self.outbox.tables and any(sink.sagas for sink in self.sinks.values()):
+            raise ValueError(
+                "a sink with sagas = true writes to one outbox, so it cannot go with outbox.tables. Give it settings "
+                "of its own, with outbox.table"
+            )
+        return self
+
+    @property
+    def chosen_outbox(self) -> str | None:
+        """The name that a command was given as --outbox."""
+        return self._chosen_outbox
+
+    def choosing(self, outbox: str | None) -> Self:
+        chosen = self.model_copy()
+        chosen._chosen_outbox = outbox
+        return chosen
+
+    def for_outbox(self, table: str) -> Self:
+        """The settings of one of `outbox.tables`. The name is as in SQL."""
+        return self.model_copy(update={"outbox": self.outbox.model_copy(update={"table": table})})
 
     @property
     def directory(self) -> Path:

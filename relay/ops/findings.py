@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from relay.ops.database import RelayDatabase
 from relay.ops.skipped import explain_skipped
 from relay.ops.status import SinkStatus, Status, StoppedAggregates
-from relay.outbox.owner import RESET
+from relay.outbox.candidacy import RESET
 from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, deletes
 
 

@@ -10,8 +10,8 @@ from relay.errors import KafkaUnavailable, RelayError
 from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
 from relay.ops.database import RelayDatabase
+from relay.outbox.candidacy import IS_COPY
 from relay.outbox.delivery.outcomes import Outcomes
-from relay.outbox.owner import IS_COPY
 from relay.outbox.store import Store
 from relay.outbox.store.intents import Intent, IntentState, OwnerState, unfinished
 from relay.postgres import audit

@@ -1,5 +1,6 @@
 """The publisher's step: claim, send, settle."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -45,6 +46,24 @@ def publish_batch(
     return batch
 
 
+def publish_next(
+    store: Store, delivery: Delivery, size: BatchSize, most_rows: int = sys.maxsize
+) -> Batch | None:
+    """A worker's batch. It starts again after learning about its topics, or with fewer rows after a failed read."""
+    fetches = 0
+    while True:
+        claim = partial(store.claim, min(size.rows, most_rows), delivery.pins_query())
+        try:
+            return publish_batch(store, delivery, claim, leave_unknown_topics=fetches == _METADATA_FETCHES)
+        except UnknownTopics as unknown:
+            delivery.fetch_metadata(store.conn, unknown.topics)
+            fetches += 1
+        except Unreadable as error:
+            if size.rows == 1:
+                raise error.cause from None  # the claim itself failed, so no row can be blamed
+            size.narrow(to_one=error.timed_out)  # a timeout is too slow to meet at every size
+
+
 class Publisher:
     """One worker's loop. Workers after the first are spares, which poll only when the first is behind."""
 
@@ -73,7 +92,8 @@ class Publisher:
         if not was_recovering and (wait := self._pace.until_next_poll(self._is_spare)):
             return wait
         try:
-            batch = None if self._pace.idle and self._nothing_has_committed(store) else self._publish(store)
+            is_unchanged = self._pace.idle and self._nothing_has_committed(store)
+            batch = None if is_unchanged else publish_next(store, self._delivery, self._size)
         except BatchAborted:
             self._size.narrow(to_one=False)  # leaves less time for a row to change
             self._snapshot = None
@@ -85,23 +105,6 @@ class Publisher:
         self._size.follow(batch)
         self._recovering = bool(batch.unavailable)
         return 0
-
-    def _publish(self, store: Store) -> Batch | None:
-        """Starts the batch again after learning about its topics, or with fewer rows after a failed read."""
-        fetches = 0
-        while True:
-            claim = partial(store.claim, self._size.rows, self._delivery.pins_query())
-            try:
-                return publish_batch(
-                    store, self._delivery, claim, leave_unknown_topics=fetches == _METADATA_FETCHES
-                )
-            except UnknownTopics as unknown:
-                self._delivery.fetch_metadata(store.conn, unknown.topics)
-                fetches += 1
-            except Unreadable as error:
-                if self._size.rows == 1:
-                    raise error.cause from None  # the claim itself failed, so no row can be blamed
-                self._size.narrow(to_one=error.timed_out)  # a timeout is too slow to meet at every size
 
     def _nothing_has_committed(self, store: Store) -> bool:
         """Whether no transaction has ended since just before the last poll. If so, no row can have become ready."""

@@ -12,7 +12,7 @@ _LOGGED_ROWS = 5
 
 
 def report(store: Store, batch: Batch) -> None:
-    label, rows, now = store.settings.outbox.table, batch.acknowledged, batch.acknowledged_at
+    label, rows, now = store.settings.outbox.label, batch.acknowledged, batch.acknowledged_at
     if rows:
         ages = [
             now - created if created < now else 0.0 for row in rows if (created := row.created) is not None

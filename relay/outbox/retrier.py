@@ -18,7 +18,7 @@ from relay.kafka.cluster import Partition
 from relay.outbox.batch import Batch
 from relay.outbox.delivery import BatchAborted, Delivery, Routes, UnknownTopics
 from relay.outbox.publisher import publish_batch
-from relay.outbox.store import StoreLink
+from relay.outbox.store import StoreSource
 from relay.outbox.store.holds import WaitingHold
 from relay.runtime import metrics
 from relay.runtime.loop import LONGEST_BACKOFF, jittered
@@ -54,7 +54,7 @@ class Retrier:
     name = "outbox-retries"
 
     def __init__(
-        self, settings: Settings, routes: Routes, link: StoreLink, delivery: Delivery, stopping: Event
+        self, settings: Settings, routes: Routes, link: StoreSource, delivery: Delivery, stopping: Event
     ) -> None:
         self._settings, self._routes, self._stopping = settings, routes, stopping
         self.link, self._delivery = link, delivery
@@ -62,6 +62,7 @@ class Retrier:
         self._checked_up_to, self._next_check = b"", 0.0
         self._failed: set[bytes] = set()  # holds whose try raised: each is next tried alone
         self._stands_by = False
+        self.has_holds = False  # at its last step
 
     def has_given_up_for_now(self) -> bool:
         """Whether each destination that events wait for has failed several probes, with Kafka answering.
@@ -77,24 +78,25 @@ class Retrier:
         holds = self.link.open().holds
         self._stands_by = not self._delivery.start_if_owner()
         if self._stands_by:
-            self._waits = {}
-            metrics.WAITING.labels(self._settings.outbox.table).set(0)
+            self._waits, self.has_holds = {}, False
+            metrics.set_outbox(metrics.WAITING, self._settings.outbox, 0)
             return _IDLE
-        if not (self._waits or holds.exist()):
-            self._routes.reopen_all_but(())
+        self.has_holds = bool(self._waits) or holds.exist()
+        if not self.has_holds:
+            self._routes.reopen_all_but((), self._settings.outbox.table)
             self._failed.clear()
             return _IDLE
         if time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + _ORPHAN_INTERVAL
             self._checked_up_to = holds.wake_orphans(self._checked_up_to, _ORPHAN_PAGE)
         lanes, waiting = holds.to_try()
-        self._routes.reopen_all_but(waiting)
+        self._routes.reopen_all_but(waiting, self._settings.outbox.table)
         for (topic, partition), wait in self._waits.items():
             if wait.logged and (topic, partition) not in waiting:
                 seconds = round(time.monotonic() - wait.since)
                 log.info("waiting_over", topic=topic, partition=partition, seconds=seconds)
         self._waits = {destination: self._waits.get(destination) or _Probes() for destination in waiting}
-        metrics.WAITING.labels(self._settings.outbox.table).set(len(waiting))
+        metrics.set_outbox(metrics.WAITING, self._settings.outbox, len(waiting))
 
         faults: list[Exception] = []
         until = time.monotonic() + _STEP_TIME

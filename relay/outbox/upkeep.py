@@ -1,12 +1,14 @@
 """The publisher's two loops that send nothing: one tidies and measures the store, and one watches the topics."""
 
 import time
+from collections.abc import Callable
 
 import structlog
 
 from relay.config import Settings
 from relay.outbox.delivery.routes import Pin, Routes
-from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, Store, StoreLink
+from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, Store, StoreSource
+from relay.outbox.store.tables import command_for
 from relay.runtime import metrics
 
 log = structlog.get_logger()
@@ -14,7 +16,12 @@ log = structlog.get_logger()
 _MEASURE_INTERVAL = 5.0
 _TIDY_INTERVAL = 0.5
 _TOPIC_INTERVAL = 2.0
+_PER_TOPIC = 0.05
 _REMINDER_INTERVAL = 300.0
+
+
+def log_opening(store: Store) -> None:
+    log.info("publishing", outbox=store.name, floor=store.has_floor)
 
 
 class StoreUpkeep:
@@ -22,16 +29,13 @@ class StoreUpkeep:
 
     name = "outbox-keeper"
 
-    def __init__(self, settings: Settings, routes: Routes) -> None:
-        self.link = StoreLink(settings, self._log_opening)
-        self._routes, self._label = routes, settings.outbox.table
+    def __init__(self, settings: Settings, link: StoreSource, routes: Routes | None = None) -> None:
+        """With `routes`, it also reads the pins."""
+        self.link, self._routes, self._outbox = link, routes, settings.outbox
         self._next_measure = 0.0
         self._next_reminder = 0.0
         self.pins: dict[str, Pin] = {}
-
-    @staticmethod
-    def _log_opening(store: Store) -> None:
-        log.info("publishing", outbox=store.name, floor=store.has_floor)
+        self.backlog = 0
 
     def step(self) -> float:
         store = self.link.open()
@@ -42,20 +46,26 @@ class StoreUpkeep:
             self._report_stop(store)
             backlog = store.backlog()
             self._next_measure = started + max(_MEASURE_INTERVAL, min(20 * (time.monotonic() - started), 30))
-            metrics.BACKLOG.labels(self._label).set(backlog.events)
-            metrics.OLDEST_AGE.labels(self._label).set(backlog.oldest_age)
-            metrics.set_holds("outbox", self._label, backlog.parked, backlog.held, backlog.parked_age)
-            self.pins = self._routes.pins(store.conn) if self._routes.pinned else {}
+            self.backlog = backlog.events
+            for gauge, value in (
+                (metrics.BACKLOG, backlog.events),
+                (metrics.OLDEST_AGE, backlog.oldest_age),
+                (metrics.PARKED, backlog.parked),
+                (metrics.HELD, backlog.held),
+                (metrics.PARKED_AGE, backlog.parked_age),
+            ):
+                metrics.set_outbox(gauge, self._outbox, value)
+            self.pins = self._routes.pins(store.conn) if self._routes and self._routes.pinned else {}
         return _TIDY_INTERVAL if was_busy else 2 * _TIDY_INTERVAL
 
     def _report_stop(self, store: Store) -> None:
         stopped = store.sequence_went_back()
-        metrics.SEQUENCE_WENT_BACK.labels(self._label).set(stopped)
+        metrics.set_outbox(metrics.SEQUENCE_WENT_BACK, self._outbox, stopped)
         if not stopped:
             self._next_reminder = 0.0
         elif time.monotonic() >= self._next_reminder:
             self._next_reminder = time.monotonic() + _REMINDER_INTERVAL
-            fix = " ".join(["relay", *RESTART])
+            fix = command_for(store, RESTART)
             log.error("sequence_went_back", outbox=store.name, problem=SEQUENCE_WENT_BACK, fix=fix)
 
     def recover(self) -> None:
@@ -69,12 +79,12 @@ class TopicWatch:
 
     name = "outbox-topics"
 
-    def __init__(self, routes: Routes, upkeep: StoreUpkeep, label: str) -> None:
-        self._routes, self._upkeep, self._label = routes, upkeep, label
+    def __init__(self, routes: Routes, pins: Callable[[], dict[str, Pin]], label: str) -> None:
+        self._routes, self._pins, self._label = routes, pins, label
         self._grown: set[tuple[str, int, int]] = set()
 
     def step(self) -> float:
-        started, pins = time.monotonic(), self._upkeep.pins
+        started, pins = time.monotonic(), self._pins()
         # A topic that nothing was sent to stays unknown, so that its first event asks the broker to create it.
         used = self._routes.refresh(list(self._routes.topics))
         topics = self._routes.cluster.describe(pins.keys() - used.keys()) | used
@@ -89,7 +99,7 @@ class TopicWatch:
         if grown or self._grown:
             metrics.PIN_MISMATCH.labels(self._label).set(len(grown))
         self._grown = grown
-        return min(max(_TOPIC_INTERVAL, 20 * (time.monotonic() - started)), 10.0)
+        return min(max(_TOPIC_INTERVAL, 20 * (time.monotonic() - started), len(topics) * _PER_TOPIC), 10.0)
 
     def recover(self) -> None:
         pass

@@ -43,6 +43,12 @@ class Pipeline:
         """In psycopg's place: once that has prepared a statement, it drops all of them at each rollback."""
         self._conn.prepare_threshold, self._prepared = None, {}
 
+    def limit_plans(self, most: int) -> None:
+        """Drops every kept plan once there are too many, as each costs the server memory. Not in a transaction."""
+        if self._prepared and len(self._prepared) > most:
+            self._prepared.clear()
+            self._conn.execute("DEALLOCATE ALL")
+
     def run(self, *statements: Statement) -> list[list[Any]]:
         """Each statement's rows. Raises the first error, after which the server has run no other statement."""
         return self.start(*statements)()

@@ -5,6 +5,7 @@ psycopg.sql, and `%(parameter)s` for a value.
 """
 
 import re
+import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
@@ -46,13 +47,22 @@ class Queries:
     def __init__(self, file: str, /, **fragments: sql.Composable) -> None:
         self._file = file
         # A percent sign in a user's name or value must not read as a parameter.
-        self._fragments = {name: part.as_string().replace("%", "%%") for name, part in fragments.items()}
+        # Interned, since hundreds of outboxes have mostly the same ones.
+        self._fragments = {
+            name: sys.intern(part.as_string().replace("%", "%%")) for name, part in fragments.items()
+        }
         self._rendered: dict[str, bytes] = {}
 
     def without(self, fragment: str) -> "Queries":
         """The same queries with one fragment left empty."""
         other = Queries(self._file)
         other._fragments = self._fragments | {fragment: ""}
+        return other
+
+    def of_file(self, file: str) -> "Queries":
+        """Another file's queries, with the same fragments."""
+        other = Queries(file)
+        other._fragments = self._fragments
         return other
 
     def __getitem__(self, name: str) -> bytes:

@@ -9,7 +9,7 @@ import psycopg
 import structlog
 
 from relay.config import RetrySettings
-from relay.errors import ConfigError, KafkaUnavailable, RelayError
+from relay.errors import ConfigError, KafkaUnavailable, Refusal, RelayError
 from relay.errors.text import describe
 from relay.postgres.errors import is_about_data
 from relay.runtime import metrics
@@ -77,7 +77,7 @@ class Outage:
             self._since = now
             metrics.OUTAGE.labels(self._loop).set(1)
         self._failures += 1
-        kind = _kind_of(error)
+        kind = kind_of(error)
         metrics.ERRORS.labels(kind).inc()
         if now - self._logged.get(kind, -_REMINDER_INTERVAL) >= _REMINDER_INTERVAL:
             self._logged[kind] = now
@@ -104,12 +104,13 @@ class Outage:
             self._logged.clear()
 
 
-def _kind_of(error: Exception) -> str:
+def kind_of(error: Exception) -> str:
+    """Its label in relay_errors_total."""
     if isinstance(error, KafkaUnavailable):
         return "kafka"
     if isinstance(error, psycopg.Error):
         return "database"
-    if isinstance(error, ConfigError):
+    if isinstance(error, ConfigError | Refusal):
         return "configuration"
     return "internal" if is_about_data(error) else "unavailable"
 

@@ -6,12 +6,15 @@ settings and small fixed sets only, never data.
 
 import threading
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
+
+from relay.config import OutboxSettings
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -85,6 +88,8 @@ OWNER = _outbox_gauge("owner", "1 in the transactional publisher that owns the o
 TRANSACTIONS_STOPPED = _outbox_gauge(
     "transactions_stopped", "1 while transactional publishing waits for an operator."
 )
+TABLES = _outbox_gauge("tables", "Outboxes that outbox.tables matches.")
+FAILING_TABLES = _outbox_gauge("failing_tables", "Those of them on which the relay's work keeps failing.")
 ABORTS = Counter("relay_outbox_aborts_total", "Kafka transactions that were aborted.", ["outbox"])
 FENCED = Counter("relay_outbox_fenced_total", "Times that this owner was fenced or replaced.", ["outbox"])
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
@@ -121,6 +126,30 @@ SAGAS_STUCK = Gauge("relay_saga_stuck", "Sagas that wait for an operator.", ["sa
 SAGA_STEP_TIME = Histogram("relay_saga_step_seconds", "From a step's first command to its outcome.", "saga")
 
 
+_parts: dict[tuple[Gauge, str], dict[str, float]] = defaultdict(dict)
+_parts_lock = threading.Lock()
+
+
+def set_outbox(gauge: Gauge, outbox: OutboxSettings, value: float) -> None:
+    """Sets one outbox's part of a gauge. The outboxes of `tables` share a series: their sum, or their greatest age."""
+    with _parts_lock:
+        _parts[gauge, outbox.label][outbox.table] = value
+        _combine(gauge, outbox.label)
+
+
+def forget_outbox(outbox: OutboxSettings) -> None:
+    with _parts_lock:
+        for (gauge, label), parts in _parts.items():
+            if label == outbox.label and parts.pop(outbox.table, None):
+                _combine(gauge, label)
+
+
+def _combine(gauge: Gauge, label: str) -> None:
+    values = _parts[gauge, label].values()
+    series = gauge.labels("outbox", label) if gauge in (PARKED, HELD, PARKED_AGE) else gauge.labels(label)
+    series.set(max(values, default=0) if gauge in (OLDEST_AGE, PARKED_AGE) else sum(values))
+
+
 def start_process() -> None:
     BUILD.labels(version("outbox-relay")).set(1)
     STARTED.set_to_current_time()
@@ -140,6 +169,8 @@ def start_outbox(outbox: str) -> None:
         SEQUENCE_WENT_BACK,
         OWNER,
         TRANSACTIONS_STOPPED,
+        TABLES,
+        FAILING_TABLES,
         ABORTS,
         FENCED,
     ):

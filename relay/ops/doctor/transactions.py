@@ -14,9 +14,9 @@ from relay.kafka.groups import BATCH_GROUP_PREFIX
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report, setting
 from relay.ops.doctor.topics import allowing, check_replication, read_topic
 from relay.ops.transactions import read_owner
+from relay.outbox.candidacy import RESET
 from relay.outbox.delivery.transactional_producer import transaction_timeout
 from relay.outbox.delivery.trial import TrialProducer
-from relay.outbox.owner import RESET
 from relay.outbox.store import Store
 from relay.outbox.store.base import find_mode
 from relay.postgres.connection import Connection

@@ -55,6 +55,11 @@ class Encoder:
 
     def __init__(self, all_settings: Settings, outbox: str, columns: Mapping[str, Column]) -> None:
         settings = all_settings.outbox
+        # For every record. The outboxes of `tables` may share a topic, so each says which it is.
+        self.fixed_headers: RecordHeaders = {"outbox": outbox.encode()} if settings.tables else {}
+        self._overhead = _RECORD_OVERHEAD + len(self.fixed_headers) * (
+            len(f"outbox{outbox}".encode()) + _HEADER_OVERHEAD
+        )
         self._header_names = list(settings.header_columns)
         self._convert_key = key_converter(settings, columns)
         self._format, self._key_format = load_format(settings.format), load_format(settings.key_format)
@@ -82,7 +87,7 @@ class Encoder:
         }
         refused: dict[object, tuple[Row, Stop]] = {}
         is_simple, id_bytes, event_bytes = self._changes_only_values, limits.ID_BYTES, limits.EVENT_BYTES
-        encode = None if self._format.is_plain else self._value_of
+        encode, overhead = None if self._format.is_plain else self._value_of, self._overhead
         for row in rows:
             # A backlog runs this for every event, and one unpacking costs less than eleven attributes.
             order, _, _, topic, key, event_id, event_type, aggregate_type, time, _, payload, own, cells, _ = (
@@ -98,7 +103,7 @@ class Encoder:
                     and (size := len(key) + len(event_id) + len(event_type) + len(aggregate_type)) <= id_bytes
                     and (size := size + len(payload)) <= event_bytes
                 ):  # fmt: skip
-                    record = Record(payload, key, None, size + _RECORD_OVERHEAD, row)
+                    record = Record(payload, key, None, size + overhead, row)
                     if encode:
                         record.value = value = encode(row)
                         record.size += len(value or b"") - len(payload)
@@ -136,7 +141,7 @@ class Encoder:
         _within("headers column", len(own or b""), 6 * limits.HEADER_BYTES)
         theirs = _parse_headers(own) if own else {}
         theirs |= {name: v for name, v in zip(self._header_names, cells or (), strict=False) if v is not None}
-        ours = fill_standard_headers({}, row)
+        ours = fill_standard_headers(dict(self.fixed_headers), row)
         theirs = self._format.encode_headers(theirs, ours, key)
         headers: RecordHeaders = {name: v for name, v in ours.items() if v is not None}
         headers |= {name: v for name, v in theirs.items() if name not in ours}

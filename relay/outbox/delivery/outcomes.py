@@ -1,8 +1,9 @@
 """Asks Kafka what became of an earlier owner's batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from threading import Event
+from typing import Any
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable
@@ -14,12 +15,25 @@ from relay.outbox.store.intents import Intent, SentRecord
 
 _FENCING_TIME = 2.0
 
+GroupOffsets = Mapping[str, list[Any]]
+
+
+def read_numbers(cluster: Cluster, senders: Iterable[tuple[str, str]]) -> GroupOffsets:
+    """The batch numbers that Kafka has for these identities and senders. It takes a process, so ask for many."""
+    numbers: GroupOffsets = cluster.ask_coordinator(
+        "offsets", groups=[kafka_name(*sender) for sender in senders]
+    )
+    return numbers
+
 
 class Outcomes:
     """For the batches of one outbox. Its methods raise KafkaUnavailable while Kafka cannot say yet."""
 
-    def __init__(self, settings: Settings, cluster: Cluster, identity: str) -> None:
-        self._settings, self._cluster, self._identity = settings, cluster, identity
+    def __init__(
+        self, settings: Settings, cluster: Cluster, identity: str, numbers: GroupOffsets | None = None
+    ) -> None:
+        """`numbers` is from `read_numbers`, if the caller has asked for several outboxes at once."""
+        self._settings, self._cluster, self._identity, self._known = settings, cluster, identity, numbers
 
     def unknown_batch(self, intents: list[Intent]) -> tuple[Intent, int] | None:
         """A sender's last intent, and the number of a batch in Kafka that came after it or in its place."""
@@ -37,11 +51,12 @@ class Outcomes:
 
     def _numbers(self, intents: Iterable[Intent]) -> Iterator[tuple[Intent, int, int]]:
         """Each number that the senders' groups have, with its token. One without was set with Kafka's tools."""
-        groups = {kafka_name(self._identity, intent.sender): intent for intent in intents}
-        for group, offsets in self._cluster.ask_coordinator("offsets", groups=list(groups)).items():
-            for _topic, _partition, number, token in offsets:
+        senders = {(self._identity, intent.sender): intent for intent in intents}
+        numbers = self._known or read_numbers(self._cluster, senders)
+        for sender, intent in senders.items():
+            for _topic, _partition, number, token in numbers[kafka_name(*sender)]:
                 if token and token.isdecimal():
-                    yield groups[group], number, int(token)
+                    yield intent, number, int(token)
 
     def end_transaction(self, intent: Intent, before_fencing: Callable[[], None]) -> None:
         """Spares the wait for its timeout. It cannot end everywhere while one of its partitions is down."""

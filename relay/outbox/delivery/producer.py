@@ -13,6 +13,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from relay.config import Settings, limits
 from relay.errors import KafkaUnavailable
+from relay.formats import RecordHeaders
 from relay.kafka.clients import REQUEST_TIMEOUT, build_client, explain
 from relay.kafka.cluster import Partition, TopicInfo
 from relay.outbox.delivery.encoder import Record, fill_standard_headers
@@ -51,6 +52,7 @@ class RoundProducer:
         self._defaults: dict[str, object] = dict(_DEFAULTS)
         self._client: Producer | None = None
         self.last_offsets: dict[Partition, int] = {}  # of the last record that each partition stored
+        self.fixed_headers: RecordHeaders = {}  # for the records that have just the standard ones
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="flush")
         self._warm: dict[str, tuple[str, int]] = {}
 
@@ -122,7 +124,7 @@ class RoundProducer:
         # A record batch is stored whole, so the offsets of its two ends count every record between them.
         # That spares a Python call, and a handover of the interpreter lock, for each record.
         reports = chain([report], repeat(None, len(records) - 2), [report])
-        standard: Any = {}  # the client copies it
+        standard: Any = dict(self.fixed_headers)  # the client copies it
         for record, callback in zip(records, reports, strict=False):
             headers: Any = record.headers or fill_standard_headers(standard, record.row)
             produce(topic, record.value, record.key, number, callback, None, 0, headers)

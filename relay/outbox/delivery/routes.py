@@ -37,6 +37,7 @@ class Routes:
         self.pinned = settings.outbox.partitions == "pinned"
         self.topics: dict[str, TopicInfo] = {}
         self._closed: dict[Partition, tuple[str, float]] = {}
+        self._waited_for: dict[str, set[Partition]] = {}
         self._seen: dict[bytes, float] = {}
         self._next_confirmation = 0.0
         self._queries = Queries("outbox/pins", schema=schema_of(settings.database))
@@ -107,10 +108,18 @@ class Routes:
     def reopen(self, destination: Partition) -> None:
         self._closed.pop(destination, None)
 
-    def reopen_all_but(self, waited_for: Collection[Partition]) -> None:
-        """Another publisher's probe may have released the holds. A fresh closure may not have its holds yet."""
+    def reopen_all_but(self, waited_for: Collection[Partition], outbox: str) -> None:
+        """Reopens the destinations for which neither this outbox nor another has holds.
+
+        Another publisher's probe may have released the holds. A fresh closure may not have its holds yet.
+        """
+        if waited_for:
+            self._waited_for[outbox] = set(waited_for)
+        else:
+            self._waited_for.pop(outbox, None)
         for destination, (_, since) in self._closed.copy().items():
-            if destination not in waited_for and time.monotonic() - since > _CLOSED_AT_LEAST:
+            is_waited_for = any(destination in each for each in self._waited_for.copy().values())
+            if not is_waited_for and time.monotonic() - since > _CLOSED_AT_LEAST:
                 self.reopen(destination)
 
     def why_closed(self, topic: str, partition: int = WHOLE_TOPIC) -> str | None:

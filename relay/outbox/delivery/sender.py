@@ -48,7 +48,7 @@ class Delivery:
         self._may_fetch = True
 
     def prepare(self, store: Store) -> None:
-        """Follows each new connection. Raises ConfigError if the table's columns do not fit the format."""
+        """Follows each new store. Raises ConfigError if the table's columns do not fit the format."""
         self._encoder = Encoder(self._settings, store.name, store.mapping.columns)
 
     def ping(self) -> None:
@@ -146,6 +146,7 @@ class Delivery:
                 stop = Stop("waiting", reason, partition)
                 batch.stops += [(record.row, stop) for record in queues.pop((topic, partition))]
         timeout = probe_timeout or self._settings.outbox.produce_timeout
+        self._producer.fixed_headers = self._encoder.fixed_headers
         self._send_queues(queues, partial(self._producer.send, meanwhile=meanwhile), timeout, batch)
         batch.acknowledged_at = time.time()
         if batch.all_acknowledged:

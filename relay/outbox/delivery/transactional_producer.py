@@ -138,7 +138,7 @@ class TransactionalProducer(RoundProducer):
         self.has_started = self.in_transaction = False
         if client is not None and aborting:
             self.aborts += 1
-            metrics.ABORTS.labels(self._settings.outbox.table).inc()
+            metrics.ABORTS.labels(self._settings.outbox.label).inc()
             self._abort_cause = _error_of_transaction(client)
             with suppress(*CLIENT_ERRORS):
                 client.purge(blocking=False)

@@ -127,12 +127,15 @@ class TransactionalDelivery(Delivery):
         intent = Intent(
             self._sender, self._number + 1, "open", *origin, self._sent, *identify(batch.acknowledged)
         )
-        journal, self._has_intent = self._journal.open(), True
-        if not (journal.write(intent, term.finished()) and store.intents.finish(intent, "settled")):
+        if not (self._write_intent(intent) and store.intents.finish(intent, "settled")):
             raise BatchAborted  # the term ends, and the owner's loop finds out why
         self._number = intent.number
         producer.commit(self._settings.outbox.produce_timeout)
         batch.acknowledged_at = time.time()
+
+    def _write_intent(self, intent: Intent) -> bool:
+        journal, self._has_intent = self._journal.open(), True
+        return journal.write(intent, self._term.finished())
 
     def committed(self, batch: Batch) -> None:
         if batch.unavailable and not self._is_probing:

@@ -2,7 +2,7 @@
 
 from relay.outbox.store.base import LIGHT_BYTES, Backlog, Store
 from relay.outbox.store.cursor import RESTART, SEQUENCE_WENT_BACK
-from relay.outbox.store.opening import StoreLink, open_store, store_for, worker_count
+from relay.outbox.store.opening import StoreLink, StoreSource, open_store, store_for, worker_count
 from relay.outbox.store.rows import Unreadable
 from relay.outbox.store.settlement import SettlementHealth
 
@@ -14,6 +14,7 @@ __all__ = [
     "SettlementHealth",
     "Store",
     "StoreLink",
+    "StoreSource",
     "Unreadable",
     "open_store",
     "store_for",

@@ -74,10 +74,18 @@ class Store(ABC):
 
     query_file: str
     has_cursor = False
+    reads_ahead = True
+    health: SettlementHealth
 
-    def __init__(self, conn: Connection, settings: Settings, mapping: Mapping) -> None:
+    def __init__(
+        self, conn: Connection, settings: Settings, mapping: Mapping, like: "Store | None" = None
+    ) -> None:
+        """`like` is the same outbox on another connection. The two then share their SQL."""
         self.conn, self.settings, self.mapping, self.name = conn, settings, mapping, mapping.name
-        self.sequence = mapping.find_sequence(conn)
+        self.sequence: Sequence | None = like.sequence if like else mapping.find_sequence(conn)
+        self._files: dict[str, Queries] = like._files if like else {}
+        if like:
+            self.fragments = like.fragments
         # The server must outwait a batch's rounds, which take at most one and a half produce timeouts.
         idle = 2 * settings.outbox.produce_timeout + 5
         begin = opening(settings.database.timeout, idle=idle, lock=1, index_plans=True)
@@ -94,6 +102,15 @@ class Store(ABC):
             self._check_setup(previous)
         except (psycopg.ProgrammingError, psycopg.DataError) as error:
             raise self._unusable(error) from None
+
+    def on(self, conn: Connection, previous: "Store | None") -> "Store":
+        """This checked outbox on another connection. `previous` is the store that the same loop had before."""
+        store = type(self)(conn, self.settings, self.mapping, self)
+        store._continue_from(previous)
+        return store
+
+    def _continue_from(self, previous: "Store | None") -> None:  # noqa: B027
+        """Takes over what a loop had learned on its last connection."""
 
     def check_mode(self, error: type[ConfigError | Refusal] = Refusal) -> None:
         """Raises if `relay migrate` has set the outbox up for other settings. Waiting cannot fix that."""
@@ -161,6 +178,9 @@ class Store(ABC):
         """
         return nullcontext()
 
+    def put_aside(self) -> None:  # noqa: B027
+        """Lets go of a batch that was read ahead, because the loop turns to another outbox."""
+
     def settle(self, batch: Batch) -> None:
         """Records the acknowledged rows as published, opens holds for the stopped ones, and ends finished holds."""
         self._record(batch)
@@ -212,6 +232,12 @@ class Store(ABC):
                 self.queries["held"], lanes=lanes, limit=_HELD_SAMPLE // len(lanes)
             )
         return Backlog(events, oldest_age, parked, held, parked_age)
+
+    def has_ready_rows(self) -> bool:
+        """Whether a claim would find work, if no other publisher had it."""
+        asking = Statement(self.queries["has_ready_rows"])
+        *_, found, _ = self.conn.pipelined.run(*self._opening, asking, Statement(b"COMMIT"))
+        return any(is_ready for (is_ready,) in found)
 
     def oldest_ready_age(self) -> float | None:
         """The age of the oldest row that no hold keeps back, if there is one."""
@@ -277,16 +303,22 @@ class Store(ABC):
 
     @cached_property
     def queries(self) -> Queries:
-        return Queries(self.query_file, **self.fragments)
+        return self.queries_of(self.query_file)
+
+    def queries_of(self, file: str) -> Queries:
+        if file not in self._files:
+            other = next(iter(self._files.copy().values()), None)
+            self._files[file] = other.of_file(file) if other else Queries(file, **self.fragments)
+        return self._files[file]
 
     @cached_property
     def rows(self) -> RowReader:
-        queries = Queries("outbox/rows", **self.fragments)
+        queries = self.queries_of("outbox/rows")
         return RowReader(self.conn, queries, self.queries["newest"], self.settings.outbox.batch_bytes)
 
     @cached_property
     def holds(self) -> Holds:
-        return Holds(self.conn, Queries("outbox/holds", **self.fragments), self.begin, self.settings.retry)
+        return Holds(self.conn, self.queries_of("outbox/holds"), self.begin, self.settings.retry)
 
     def begin_and_fetch(self, *statements: Statement) -> list[list[Any]]:
         """Begins the transaction and runs these, in one round trip."""

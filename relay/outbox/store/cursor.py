@@ -107,7 +107,7 @@ class CursorStore(Store):
         self, batch: Batch, prepare: Callable[[Batch], None]
     ) -> Iterator[Callable[[], None] | None]:
         """On a backlog, the server reads the next batch on this connection, which would be idle meanwhile."""
-        if not (batch.is_full and self._claimed):
+        if not (batch.is_full and self._claimed and self.reads_ahead):
             yield None
             return
         begin = Statement(self.queries["begin_read_ahead"])
@@ -128,6 +128,9 @@ class CursorStore(Store):
             yield take_in
         finally:
             take_in()
+
+    def put_aside(self) -> None:
+        self._ahead = self._claimed = None
 
     def _reading(self, most_rows: int, skipped: Sequence[range] = ()) -> Statement:
         """A single row comes without its fields, so that a failure to read them can be blamed on it."""

@@ -19,7 +19,7 @@ from relay.outbox.store.settlement import Settlement, Unsettled
 from relay.postgres.catalog import index_is_valid
 from relay.postgres.migrations import index_name
 from relay.postgres.pipeline import Statement
-from relay.postgres.queries import Queries, compose, fragment
+from relay.postgres.queries import compose, fragment
 from relay.postgres.rights import Right
 
 # On a backlog, a few lanes make a full batch and leave the rest to other workers and publishers.
@@ -132,7 +132,7 @@ class LaneStore(Store):
 
     @cached_property
     def floors(self) -> Floors:
-        return Floors(self.conn, Queries("outbox/floors", **self.fragments), self.begin)
+        return Floors(self.conn, self.queries_of("outbox/floors"), self.begin)
 
     @cached_property
     def backlog_floors(self) -> BacklogFloors:
@@ -148,9 +148,8 @@ class LaneStore(Store):
         indexed = index_is_valid(conn, mapping.table.schema, self.index_name)
         if not (indexed and conn.value(self.queries["is_registered"])):
             raise self._not_set_up()
-        if isinstance(previous, LaneStore):
-            self._losses, self.floors.next_sweep = previous._losses, previous.floors.next_sweep
-            self._on_backlog = previous._on_backlog
+        if previous:
+            self._continue_from(previous)
             return
         with conn.atomic(self.begin):
             unordered = conn.value(self.queries["has_unordered_rows"])
@@ -161,6 +160,11 @@ class LaneStore(Store):
                 fix="If they were sent before, run `relay baseline`. Otherwise number them:",
                 sql=mapping.numbering(column),
             )
+
+    def _continue_from(self, previous: Store | None) -> None:
+        if isinstance(previous, LaneStore):
+            self._losses, self.floors.next_sweep = previous._losses, previous.floors.next_sweep
+            self._on_backlog = previous._on_backlog
 
     def _settle_nothing(self) -> None:
         self.settlement.settle([])

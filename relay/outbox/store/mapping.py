@@ -244,10 +244,8 @@ class Mapping:
             return compose("coalesce({own}, '')", own=self._text(own))
         parts: list[sql.Composable] = [sql.Literal(piece) for piece in pieces]
         setting = f"outbox.topic = {template!r}"
-        fields = [self.columns.get(name) or self.table.column(name, setting) for name in pieces[1::2]]
-        for field in fields:
-            check_topic_part(field, setting, as_it_is=not (own or self.settings.topic_map))
-        parts[1::2] = [self._text(field) for field in fields]
+        as_it_is = not (own or self.settings.topic_map)
+        parts[1::2] = [self._topic_field(name, setting, as_it_is=as_it_is) for name in pieces[1::2]]
         topic: sql.Composable = compose("({parts})::text", parts=sql.SQL(" || ").join(parts))
         if self.settings.topic_map:
             cases = []
@@ -261,6 +259,20 @@ class Mapping:
                 "CASE {topic} {cases} ELSE {topic} END", topic=topic, cases=sql.SQL(" ").join(cases)
             )
         return compose("coalesce(nullif({own}, ''), {topic}, '')", own=self.text("topic"), topic=topic)
+
+    def _topic_field(self, name: str, setting: str, *, as_it_is: bool) -> sql.Composable:
+        """A column that is called schema comes before the table's schema."""
+        if name == "schema" and name not in self.table.columns:
+            if not (self.settings.topic_map or is_legal_topic(self.table.schema)):
+                raise ConfigError(
+                    f"the schema {self.table.schema!r} cannot be part of a topic: {TOPIC_RULE}.",
+                    setting="outbox.topic",
+                    fix="Give its topics other names in outbox.topic_map.",
+                )
+            return sql.Literal(self.table.schema)
+        field = self.columns.get(name) or self.table.column(name, setting)
+        check_topic_part(field, setting, as_it_is=as_it_is)
+        return self._text(field)
 
     def _created_at(self) -> sql.Composable:
         column = self.columns.get("created_at")
@@ -310,6 +322,10 @@ class Mapping:
 
 
 def map_outbox(conn: Connection, settings: Settings) -> Mapping:
+    if settings.outbox.is_many:
+        raise ConfigError(
+            "this works on one outbox.", setting="outbox.tables", fix="Give it settings with outbox.table."
+        )
     fix = (
         "Correct the name." if describes_own_table(settings) else "Correct the name, or run `relay migrate`."
     )

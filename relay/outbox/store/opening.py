@@ -1,6 +1,7 @@
 """Chooses the store that the settings ask for, and opens it on a connection."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from relay.config import Settings
 from relay.outbox.store.base import Store
@@ -33,6 +34,14 @@ def open_store(conn: Connection, settings: Settings, previous: Store | None = No
     store = store_for(conn, settings, map_outbox(conn, settings))
     store.check(previous)
     return store
+
+
+class StoreSource(Protocol):
+    """Where a loop gets its store. After `close`, the next `open` checks the outbox again."""
+
+    def open(self) -> Store: ...
+
+    def close(self) -> None: ...
 
 
 class StoreLink(CheckedLink[Store]):

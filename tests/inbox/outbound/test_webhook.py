@@ -112,7 +112,7 @@ def test_each_status_says_whose_fault_it_is(endpoint, statuses, fault):
     for status in statuses:
         endpoint.answer = lambda _, status=status: status
         failure = failure_of(sender)
-        assert (failure.fault, failure.description[-12:]) == (fault, f"answered {status}")
+        assert failure.fault is fault and f"answered {status}" in failure.description
     assert len(endpoint.requests) == len(statuses)
 
 
@@ -181,7 +181,7 @@ def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
 @pytest.mark.parametrize("content", ["", "whsec_", "correct horse battery staple!"])
 def test_a_file_that_is_no_secret_is_refused_without_being_shown(endpoint, tmp_path, content):
     (tmp_path / "secret").write_text(content)
-    with pytest.raises(ConfigError, match=r"secret_file: .* openssl rand") as raised:
+    with pytest.raises(ConfigError, match=r"secret_file: .*openssl rand") as raised:
         hook(endpoint.url, secret_file=tmp_path / "secret")
     assert "horse" not in str(raised.value)
 

@@ -1,0 +1,92 @@
+"""The publisher of many outboxes as a whole, and when a drain of them is over."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from threading import Event, Lock
+
+from relay.config import Settings
+from relay.kafka.cluster import Cluster
+from relay.outbox.delivery import Routes
+from relay.outbox.drain import DRAIN_PATIENCE, DrainCheck
+from relay.outbox.store import Store
+from relay.outbox.store.activity import require_unlocked
+from relay.outbox.tenants.keeper import Chore, Keeper
+from relay.outbox.tenants.links import CommonLink, TenantsLink
+from relay.outbox.tenants.owners import TenantOwners
+from relay.outbox.tenants.retries import TenantRetries
+from relay.outbox.tenants.roster import Roster
+from relay.outbox.tenants.scout import Scout
+from relay.outbox.tenants.senders import TenantSender
+from relay.outbox.tenants.tenant import PUBLISHING, Tenant
+from relay.outbox.tenants.worker import EXPRESS, TenantWorker
+from relay.outbox.upkeep import TopicWatch
+from relay.runtime import metrics
+from relay.runtime.loop import Loop
+
+_DRAINING = "drain"
+
+
+class TenantsService:
+    """Builds the loops. `chores` run for each outbox, and `inspect` says what else is wrong with a drained one."""
+
+    def __init__(
+        self, settings: Settings, cluster: Cluster, chores: list[Chore], inspect: Callable[[Store], list[str]]
+    ) -> None:
+        metrics.start_outbox(settings.outbox.label)
+        self.stopping, self.linger = Event(), settings.outbox.drain_on_stop
+        self._cluster, self._inspect = cluster, inspect
+        workers = [*map(str, range(1, settings.outbox.workers + 1)), EXPRESS]
+        self.roster = roster = Roster(settings, [*(f"worker-{name}" for name in workers), "retrier"])
+        routes, common = Routes(settings, cluster), CommonLink(settings)
+
+        def sending(name: str) -> tuple[TenantsLink, TenantSender]:
+            return TenantsLink(settings), TenantSender(settings, routes, self.stopping, name, common)
+
+        scout = Scout(settings, roster, routes, common)
+        self._retries = TenantRetries(roster, routes, *sending("retrier"), self.stopping)
+        self.loops: list[Loop] = [
+            scout,
+            *(TenantWorker(name, roster, routes, *sending(f"worker-{name}")) for name in workers),
+            self._retries,
+            Keeper(roster, TenantsLink(settings), chores),
+            TopicWatch(routes, lambda: scout.pins, settings.outbox.label),
+            *([TenantOwners(settings, cluster, roster, common)] if settings.outbox.transactional else []),
+        ]
+        self._link, self._lock = TenantsLink(settings), Lock()
+        self._checks: dict[Tenant, DrainCheck] = {}
+        self._last_busy: Tenant | None = None
+
+    def leftovers(self) -> list[str] | None:
+        """An outbox that keeps failing is a leftover, so that it does not keep the drain from ending."""
+        if not self.roster.has_looked:
+            return None
+        found, tenants = [], self.roster.tenants
+        with self._lock:
+            for tenant in sorted(tenants, key=lambda tenant: tenant is not self._last_busy):
+                if (own := self._leftovers_of(tenant)) is None:
+                    self._last_busy = tenant
+                    self.roster.wake([tenant])
+                    return None
+                found += own
+        return found if {*tenants} >= {*self.roster.tenants} else None
+
+    def _leftovers_of(self, tenant: Tenant) -> list[str] | None:
+        found = None
+        if tenant.checked and time.monotonic() >= tenant.retry_at(_DRAINING):
+            if tenant not in self._checks:
+                has_given_up = partial(self._retries.has_given_up_for_now, tenant)
+                self._checks[tenant] = DrainCheck(self._cluster, has_given_up)
+            with tenant.containing(_DRAINING, self._link.connect()):
+                store = self._link.store(tenant)
+                require_unlocked(store.conn, tenant.settings, tenant.table)
+                if (found := self._checks[tenant].leftovers(store)) is None:
+                    tenant.stay_active()
+                else:
+                    found = found + self._inspect(store)
+        if found is not None and _DRAINING not in tenant.failing:
+            return found
+        for work in (PUBLISHING, TenantOwners.name, TenantRetries.name, _DRAINING):
+            if (failing := tenant.failing.get(work)) and time.monotonic() - failing.since > DRAIN_PATIENCE:
+                return [f"{tenant.name}: {failing.error}"]
+        return None
