@@ -15,6 +15,7 @@ from relay.errors import ConfigError, RelayError, Unavailable
 from relay.inbox.service import SinkService
 from relay.kafka.cluster import Cluster
 from relay.maintenance.retention import retention_services
+from relay.maintenance.scheduled import ScheduledService
 from relay.maintenance.schemas import schema_services
 from relay.maintenance.watch import WatchService
 from relay.outbox.service import OutboxService
@@ -92,7 +93,7 @@ def _serve(
         if not services:
             raise ConfigError("Nothing to run: outbox.enabled is false, and there is no [sinks.NAME].")
         if publishes:
-            services.append(WatchService(settings, drain=drain))
+            services += [WatchService(settings, drain=drain), ScheduledService(settings)]
         services += schema_services(settings, publishes=publishes, sinks=sinks)
         services += retention_services(settings, cluster, publishes=publishes, sinks=sinks)
         code = Supervisor(settings, cluster, services).run(drain=drain, timeout=timeout)

@@ -9,8 +9,7 @@ CREATE OR REPLACE FUNCTION {function}(
 ) RETURNS text LANGUAGE plpgsql AS {body};
 
 -- name: body
--- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
--- order is commit order. relay.trace is set by a sink for the event that it is handling. The limits are
+-- Of both emit and emit_at. relay.trace is set by a sink for the event that it is handling. The limits are
 -- those of relay/config/limits.py.
 <<emit>>
 DECLARE
@@ -37,10 +36,38 @@ BEGIN
     IF trace IS NOT NULL AND NOT coalesce(headers ? 'traceparent', false) THEN
         all_headers := trace || coalesce(headers, jsonb_build_object());
     END IF;
-    PERFORM pg_advisory_xact_lock(hashtextextended(aggregate_id, {lock_seed}));
-    INSERT INTO {table} AS o ({columns}) VALUES ({values}) RETURNING {event_id}::text INTO new_id;
+    {write};
     RETURN new_id;
 END;
+
+-- name: write_now
+-- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
+-- order is commit order.
+PERFORM pg_advisory_xact_lock(hashtextextended(aggregate_id, {lock_seed}));
+    INSERT INTO {table} AS o ({columns}) VALUES ({values}) RETURNING {event_id}::text INTO new_id;
+
+-- name: write_later
+-- The values are cast now, so that one which its column cannot take fails the caller and not the move.
+PERFORM {values};
+    new_id := {event_id};
+    PERFORM {schema}.schedule_event({outbox}, schedule_key, due, aggregate_type, aggregate_id, event_type,
+                                    {payloads}, all_headers, topic, new_id);
+
+-- name: function_at
+CREATE OR REPLACE FUNCTION {function}(
+    due timestamptz, aggregate_type {text}, aggregate_id text, event_type text, payload {payload},
+    headers jsonb DEFAULT NULL, topic text DEFAULT NULL, event_id text DEFAULT NULL, schedule_key text DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql AS {body};
+
+-- name: function_cancel
+CREATE OR REPLACE FUNCTION {function}(schedule_key text) RETURNS boolean LANGUAGE plpgsql AS {body};
+
+-- name: cancel_body
+BEGIN RETURN {schema}.unschedule_event({outbox}, schedule_key); END;
+
+-- name: bodies
+SELECT prosrc FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+WHERE nspname = %(schema)s AND proname = %(name)s::name;
 
 -- name: check
 IF {condition} THEN PERFORM {schema}.refuse({message}); END IF;

@@ -1,4 +1,4 @@
-"""The outbox's part of `relay migrate`: the table, its index, its lanes and its `emit` function."""
+"""The outbox's part of `relay migrate`: the table, its index, its lanes and its functions."""
 
 import zlib
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from relay.outbox.store.markers import now_as
 from relay.outbox.store.switch import step_for_transactions, step_to_cursor, steps_to_lanes
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
+from relay.postgres.locks import lock_seed
 from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
 from relay.postgres.queries import Queries, commas, compose, fragment
 
@@ -88,6 +89,7 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
         yield step_to_cursor(settings, mapping, sequence)
     yield from for_transactions
     yield from _emit_steps(conn, settings, mapping, function)
+    yield from _scheduling_steps(conn, settings, mapping, function)
 
 
 def _emit_steps(
@@ -95,7 +97,7 @@ def _emit_steps(
 ) -> Iterator[MigrationStep]:
     """An outbox with a bytea payload gets a second function of the same name, which takes bytes."""
     schema, where = schema_of(settings.database), {"schema": settings.database.schema_name, "name": name}
-    for payload_type in ("jsonb", "bytea") if mapping.columns["payload"].type == "bytea" else ("jsonb",):
+    for payload_type in _payload_types(mapping):
         takes_bytes = payload_type == "bytea"
         body = _emit_body(mapping, schema, takes_bytes=takes_bytes)
         if (
@@ -103,16 +105,46 @@ def _emit_steps(
             and conn.value(Queries("postgres/schema")["function_body"], **where, payload=payload_type) == body
         ):
             continue
-        definition = fragment(
-            "outbox/emit",
-            "function",
-            function=sql.Identifier(*where.values()),
-            text=compose("{schema}.aggregate_type" if takes_bytes else "text", schema=schema),
-            payload=compose(payload_type),
-            body=sql.Literal(body),
-        )
+        definition = _definition("function", settings, name, body, payload_type)
         note = f"defined {'.'.join(where.values())}(){' for bytes' * takes_bytes}, which writes to {mapping.name}"
         yield MigrationStep(note, (definition,))
+
+
+def _scheduling_steps(
+    conn: Connection | None, settings: Settings, mapping: Mapping, emit: str
+) -> Iterator[MigrationStep]:
+    """`emit_at` and `cancel_scheduled`. Their names end as that of the outbox's `emit` does."""
+    schema, schema_name = schema_of(settings.database), settings.database.schema_name
+    emit_at, cancel = (name + emit.removeprefix("emit") for name in ("emit_at", "cancel_scheduled"))
+    cancel_body = fragment("outbox/emit", "cancel_body", schema=schema, outbox=sql.Literal(mapping.name))
+    wanted = [
+        ("function_at", emit_at, _emit_body(mapping, schema, takes_bytes=kind == "bytea", later=True), kind)
+        for kind in _payload_types(mapping)
+    ] + [("function_cancel", cancel, cancel_body.as_string(), "jsonb")]
+    bodies = Queries("outbox/emit")["bodies"]
+    definitions = tuple(
+        _definition(template, settings, name, body, kind)
+        for template, name, body, kind in wanted
+        if not conn or (body,) not in conn.run(bodies, schema=schema_name, name=name).fetchall()
+    )
+    if definitions:
+        yield MigrationStep(f"defined {schema_name}.{emit_at}() and {schema_name}.{cancel}()", definitions)
+
+
+def _payload_types(mapping: Mapping) -> tuple[str, ...]:
+    return ("jsonb", "bytea") if mapping.columns["payload"].type == "bytea" else ("jsonb",)
+
+
+def _definition(template: str, settings: Settings, name: str, body: str, payload_type: str) -> sql.Composable:
+    text = "{schema}.aggregate_type" if payload_type == "bytea" else "text"
+    return fragment(
+        "outbox/emit",
+        template,
+        function=sql.Identifier(settings.database.schema_name, name),
+        text=compose(text, schema=schema_of(settings.database)),
+        payload=compose(payload_type),
+        body=sql.Literal(body),
+    )
 
 
 def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
@@ -121,8 +153,8 @@ def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _emit_body(mapping: Mapping, schema: sql.Identifier, *, takes_bytes: bool) -> str:
-    """An argument that the table has no place for is refused, never dropped."""
+def _emit_body(mapping: Mapping, schema: sql.Identifier, *, takes_bytes: bool, later: bool = False) -> str:
+    """The body of `emit`, or with `later` of `emit_at`. An argument that the table has no place for is refused."""
     columns, settings = mapping.columns, mapping.settings
     values: dict[Column, sql.Composable] = {}
     if "created_at" in columns and not columns["created_at"].has_default:
@@ -164,17 +196,33 @@ def _emit_body(mapping: Mapping, schema: sql.Identifier, *, takes_bytes: bool) -
         )
         for why, test in refusals.items()
     ]
+    if later:
+        write = fragment(
+            "outbox/emit",
+            "write_later",
+            schema=schema,
+            outbox=sql.Literal(mapping.name),
+            values=commas(list(values.values())),
+            event_id=compose("NULL" if columns["event_id"].is_integer else "new_id"),
+            payloads=compose("NULL, payload" if takes_bytes else "payload, NULL"),
+        )
+    else:
+        write = fragment(
+            "outbox/emit",
+            "write_now",
+            lock_seed=sql.Literal(lock_seed(mapping.name)),
+            table=mapping.table.identifier,
+            columns=commas([column.identifier for column in values]),
+            values=commas(list(values.values())),
+            event_id=sql.Identifier("o", columns["event_id"].name),
+        )
     return fragment(
         "outbox/emit",
         "body",
         schema=schema,
         checks=sql.Composed([check + sql.SQL(";\n    ") for check in checks]),
         payload=compose("payload" if takes_bytes else "payload::text"),
-        lock_seed=sql.Literal(zlib.crc32(mapping.name.encode())),
-        table=mapping.table.identifier,
-        columns=commas([column.identifier for column in values]),
-        values=commas(list(values.values())),
-        event_id=sql.Identifier("o", columns["event_id"].name),
+        write=write,
     ).as_string()
 
 
