@@ -17,7 +17,7 @@ from relay.config import WebhookSettings
 from relay.errors import ConfigError
 from relay.inbox.outbound import webhook
 from relay.inbox.outbound.endpoint import CallFailure, Fault
-from tests.support.certificates import make_certificate
+from tests.support.certificates import issue
 from tests.support.endpoint import Endpoint
 
 OLD, NEW = ("whsec_" + base64.b64encode(letter * 32).decode() for letter in (b"o", b"n"))
@@ -167,13 +167,13 @@ def test_no_answer_may_be_the_events_fault_but_no_connection_is_not(endpoint):
 
 
 def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
-    certificate, key = make_certificate(tmp_path, "endpoint")
+    authority = issue(tmp_path, "authority")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls.load_cert_chain(*issue(tmp_path, "endpoint", authority))
     with contextlib.closing(Endpoint(tls=tls)) as endpoint:
         failure = failure_of(hook(endpoint.url))
         assert failure.fault is Fault.UNAVAILABLE and "certificate" in failure.description
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
         hook(endpoint.url).call(EVENT)
         assert endpoint.ids() == ["e-1"]
 
