@@ -11,7 +11,7 @@ from tests.support.runner import ROOT
 # A package may import those on later lines, and none on its own line.
 LAYERS = [
     {"__main__"},
-    {"cli"},
+    {"cli", "schema", "testing"},
     {"ops", "sandbox"},
     {"maintenance"},
     {"saga"},

@@ -3,31 +3,38 @@
 import click
 
 from relay.cli.common import load_settings
-from relay.ops.migrate import carry_out, plan
-from relay.postgres.connection import connect
-from relay.postgres.migrations import MigrationStep
+from relay.ops.migrate import carry_out, plan, plan_for_transaction
+from relay.postgres.connection import Connection, connect
 from relay.runtime.logs import printable
 
 
 @click.command()
 @click.option("--sql", "print_only", is_flag=True, help="Print the SQL instead of running it.")
-def migrate(print_only: bool) -> None:
+@click.option(
+    "--no-commit",
+    is_flag=True,
+    help="With --sql: print it for a tool's own transaction, without BEGIN, COMMIT or CONCURRENTLY.",
+)
+def migrate(print_only: bool, no_commit: bool) -> None:
     """Create or upgrade what the relay needs. Safe to run again, and beside running daemons."""
+    if no_commit and not print_only:
+        raise click.UsageError("--no-commit goes with --sql.")
     settings = load_settings()
     database = settings.database
+
+    def script(conn: Connection | None) -> str:
+        steps = plan_for_transaction(conn, settings) if no_commit else plan(conn, settings)
+        return "\n\n".join(step.script(commits=not no_commit) for step in steps) or "-- Already up to date."
+
     if print_only and not (database.url or database.url_file):
         click.echo("-- No database is set, so this is the SQL for an empty one.\n")
-        _print(plan(None, settings))
+        click.echo(script(None))
     elif print_only:
         with connect(database) as conn:
-            _print(plan(conn, settings))
+            click.echo(script(conn))
     else:
         ending = "Already up to date."
         for note in carry_out(settings):
             click.echo(printable(note))
             ending = "Done."
         click.echo(ending)
-
-
-def _print(steps: list[MigrationStep]) -> None:
-    click.echo("\n\n".join(step.script() for step in steps) or "-- Already up to date.")

@@ -31,6 +31,8 @@ _COLUMNS = {
     "relay_fingerprint": ("bigint",),
 }
 
+INBOX_COLUMNS = (*_KEY, *_COLUMNS)
+
 
 def open_inbox(conn: Connection, settings: Settings) -> Table:
     """Returns the inbox table. Raises ConfigError if a sink cannot work on this database."""

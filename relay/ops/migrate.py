@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator
 
+import psycopg
+
 from relay.config import Settings
+from relay.errors import RelayError
 from relay.inbox.setup import inbox_steps
 from relay.outbox.store import open_store
 from relay.outbox.store.setup import outbox_steps
+from relay.postgres.borrowed import savepoint
 from relay.postgres.connection import Connection, connect
-from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps
+from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps, take_migration_lock
+from relay.postgres.queries import Queries
+
+# The most that is indexed inside a transaction, where the build keeps the application from writing.
+_BLOCKING_BYTES = 64 * 1024 * 1024
 
 
 def plan(conn: Connection | None, settings: Settings) -> list[MigrationStep]:
@@ -24,3 +32,42 @@ def carry_out(settings: Settings) -> Iterator[str]:
             yield step.note
         if settings.outbox.enabled:
             open_store(conn, settings)
+
+
+def plan_for_transaction(
+    conn: Connection | None, settings: Settings, *, block_writes: bool = False
+) -> list[MigrationStep]:
+    """`plan`, for one transaction. Raises RelayError if that would stop the writers of a large table."""
+    steps = plan(conn, settings)
+    tables = [step.indexed_table.as_string() for step in steps if step.blocking and step.indexed_table]
+    if conn and not block_writes:
+        sizes = {name: conn.value(Queries("postgres/schema")["table_bytes"], table=name) for name in tables}
+        if (total := sum(sizes.values())) > _BLOCKING_BYTES:
+            raise RelayError(
+                f"Indexing {max(tables, key=sizes.__getitem__)} in a transaction would stop writes while "
+                f"{total // 2**20:,} MB are read, and the limit is {_BLOCKING_BYTES // 2**20} MB.",
+                fix="Run `relay migrate` first, which builds the index without stopping them. "
+                "Or accept the pause, with relay.schema.upgrade(..., block_writes=True).",
+            )
+    return [step.blocking or step for step in steps]
+
+
+def carry_out_in_transaction(conn: Connection, settings: Settings, *, block_writes: bool) -> list[str]:
+    """Runs every step or none in the caller's transaction, and returns their notes."""
+    try:
+        with savepoint(conn):
+            take_migration_lock(conn)
+            steps = plan_for_transaction(conn, settings, block_writes=block_writes)
+            for step in steps:
+                step.run_in_transaction(conn)
+    except psycopg.errors.NoActiveSqlTransaction:
+        raise RelayError(
+            "The relay's schema is upgraded inside a transaction, and this connection is in autocommit.",
+            fix="Leave Django's `atomic` on, and stay out of Alembic's autocommit_block().",
+        ) from None
+    except psycopg.errors.ActiveSqlTransaction:  # from SET TRANSACTION, in a step that takes the lanes
+        raise RelayError(
+            "Setting up a cursor or Kafka transactions, or leaving them, needs a READ COMMITTED transaction.",
+            fix="Migrate at that isolation level, or run `relay migrate` first.",
+        ) from None
+    return [step.note for step in steps]

@@ -1,21 +1,24 @@
 """The ledger of numbered migrations, and the steps that `relay migrate` is made of."""
 
+import re
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psycopg
 from psycopg import sql
 
 from relay.config import DatabaseSettings
 from relay.errors import ConfigError, RelayError
+from relay.postgres.borrowed import savepoint
 from relay.postgres.catalog import Table, index_is_valid
 from relay.postgres.connection import Connection, connect
 from relay.postgres.queries import SQL_DIRECTORY, Queries, compose, fragment
 
 _LOCK_ATTEMPTS = 60
+_LOCK_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,26 +30,49 @@ class MigrationStep:
 
     note: str
     statements: tuple[sql.Composable, ...] = ()
-    transactional: bool = True
+    # Set on a concurrent index build, which cannot run in a transaction: the same build, which can.
+    blocking: "MigrationStep | None" = None
+    indexed_table: sql.Identifier | None = None
 
-    def script(self) -> str:
-        lines = [f"{statement.as_string().strip().removesuffix(';')};" for statement in self.statements]
-        body = ["BEGIN;", *lines, "COMMIT;"] if lines and self.transactional else lines
+    def script(self, *, commits: bool = True) -> str:
+        lines = self._lines()
+        body = ["BEGIN;", *lines, "COMMIT;"] if lines and commits and not self.blocking else lines
         return "\n".join(["-- " + " ".join(self.note.split()), *body])
 
     def run(self, conn: Connection) -> None:
-        if not self.transactional:
+        def execute() -> None:
             for statement in self.statements:
                 conn.execute(statement.as_bytes())
-            return
+
+        def commit() -> None:
+            with conn.atomic(fragment("postgres/schema", "begin_step").as_bytes()):
+                execute()
+
+        if self.blocking:
+            execute()
+        else:
+            self._until_it_has_its_locks(commit)
+
+    def run_in_transaction(self, conn: Connection) -> None:
+        """Runs the step in the caller's transaction, as one statement, since asyncpg sends no more at a time."""
+        body = fragment("postgres/schema", "step_body", script=sql.Literal("\n".join(self._lines())))
+
+        def attempt() -> None:
+            with savepoint(conn):
+                conn.execute(fragment("postgres/schema", "run_step", body=sql.Literal(body.as_string())))
+
+        if self.statements:
+            self._until_it_has_its_locks(attempt)
+
+    def _lines(self) -> list[str]:
+        return [f"{statement.as_string().strip().removesuffix(';')};" for statement in self.statements]
+
+    def _until_it_has_its_locks(self, attempt: Callable[[], None]) -> None:
         for _ in range(_LOCK_ATTEMPTS):
             try:
-                with conn.atomic(fragment("postgres/schema", "begin_step").as_bytes()):
-                    for statement in self.statements:
-                        conn.execute(statement.as_bytes())
-                return
-            except psycopg.errors.LockNotAvailable:
-                time.sleep(0.5)
+                return attempt()
+            except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
+                time.sleep(_LOCK_PAUSE)
         raise RelayError(
             f"A long transaction keeps a table locked ({self.note}).", fix="End it, and migrate again."
         )
@@ -59,6 +85,12 @@ def schema_of(settings: DatabaseSettings) -> sql.Identifier:
 def _migrations() -> dict[int, str]:
     names = sorted(file.name for file in (SQL_DIRECTORY / "migrations").iterdir())
     return {int(name.partition("_")[0]): name for name in names if name.endswith(".sql")}
+
+
+def created_tables() -> set[str]:
+    """The tables that the migrations create. `database.schema` may name a schema that has others too."""
+    texts = ((SQL_DIRECTORY / "migrations" / name).read_text("utf-8") for name in _migrations().values())
+    return {"migrations", *re.findall(r"^CREATE (?:\w+ )?TABLE \{schema\}\.(\w+)", "\n".join(texts), re.M)}
 
 
 def applied_versions(conn: Connection, settings: DatabaseSettings) -> set[int]:
@@ -123,18 +155,16 @@ def index_steps(
         valid = index_is_valid(conn, schema, name) if conn else None
         if valid:
             return
-        how = compose("CONCURRENTLY " if concurrently else "")
-        drop = fragment("postgres/schema", "drop_index", concurrently=how, index=sql.Identifier(schema, name))
-        create = fragment(
-            "postgres/schema",
-            "create_index",
-            concurrently=how,
-            name=sql.Identifier(name),
-            table=sql.Identifier(schema, relation),
-            definition=definition,
-        )
-        statements = (create,) if valid is None else (drop, create)
-        yield MigrationStep(f"built index {name} on {relation}", statements, transactional=not concurrently)
+        indexed = sql.Identifier(schema, relation)
+
+        def step(how: str) -> MigrationStep:
+            parts = {"concurrently": compose(how), "table": indexed, "definition": definition}
+            drop = fragment("postgres/schema", "drop_index", **parts, index=sql.Identifier(schema, name))
+            create = fragment("postgres/schema", "create_index", **parts, name=sql.Identifier(name))
+            statements = (create,) if valid is None else (drop, create)
+            return MigrationStep(f"built index {name} on {relation}", statements, indexed_table=indexed)
+
+        yield replace(step("CONCURRENTLY "), blocking=step("")) if concurrently else step("")
 
     if conn and table.partitioned:
         if index_is_valid(conn, table.schema, index_name(purpose, table.name, definition)):
@@ -153,3 +183,21 @@ def migration_lock(settings: DatabaseSettings) -> Iterator[None]:
         while not conn.value(queries["try_lock"]):
             time.sleep(0.2)
         yield
+
+
+def take_migration_lock(conn: Connection) -> None:
+    """Takes the lock of `migration_lock` until the caller's transaction ends. The wait is bounded."""
+    queries = Queries("postgres/schema")
+    for _ in range(2 * _LOCK_ATTEMPTS):
+        # Rolling the savepoint back drops the statement's snapshot, which a concurrent index build would wait for.
+        with savepoint(conn):
+            [(locked, is_awaited)] = conn.run(queries["try_lock_in_transaction"])
+            if locked:
+                return
+            conn.run(queries["roll_back_savepoint"])
+        if is_awaited:
+            break
+        time.sleep(_LOCK_PAUSE)
+    raise RelayError(
+        "Another migration of the relay's schema is running.", fix="Migrate again when it has ended."
+    )

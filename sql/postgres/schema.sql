@@ -22,6 +22,59 @@ INSERT INTO {schema}.migrations (version, name) VALUES ({version}, {name});
 -- The lock is polled for, because a waiting statement holds a snapshot, which a concurrent index build waits for.
 SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0));
 
+-- name: try_lock_in_transaction
+-- Also says whether the lock's holder is building an index and waits for this transaction to end. PostgreSQL cannot
+-- see that deadlock, since the holder keeps the lock on another connection.
+SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0)),
+       EXISTS (SELECT FROM pg_locks
+               WHERE locktype = 'virtualxid' AND NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)));
+
+-- name: savepoint
+SAVEPOINT relay_borrowed;
+
+-- name: roll_back_savepoint
+ROLLBACK TO relay_borrowed;
+
+-- name: release_savepoint
+RELEASE relay_borrowed;
+
+-- name: setting
+SELECT current_setting(%(name)s);
+
+-- name: run_step
+DO {body};
+
+-- name: step_body
+-- The settings of begin_step, for this step alone: the rest of the transaction is the application's.
+DECLARE
+    their_lock_timeout text := current_setting('lock_timeout');
+    their_jit text := current_setting('jit');
+BEGIN
+    PERFORM set_config('lock_timeout', '500ms', true), set_config('jit', 'off', true);
+    EXECUTE {script};
+    PERFORM set_config('lock_timeout', their_lock_timeout, true), set_config('jit', their_jit, true);
+END;
+
+-- name: table_bytes
+SELECT pg_relation_size(%(table)s::text::regclass);
+
+-- name: relay_tables
+-- The relay's own tables, each outbox that is registered, and each inbox, which is known by its index.
+SELECT n.nspname::text, c.relname::text, kind, pg_table_is_visible(c.oid)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+LATERAL (SELECT CASE
+    WHEN n.nspname = %(schema)s AND c.relname = ANY (string_to_array(%(own)s, ' ')) THEN 'own'
+    WHEN n.nspname || '.' || c.relname IN ({outboxes}) THEN 'outbox'
+    WHEN NOT c.relispartition AND EXISTS (
+        SELECT FROM pg_index JOIN pg_class i ON i.oid = indexrelid
+        WHERE indrelid = c.oid AND i.relname ~ '^relay_unprocessed_[0-9a-f]+$') THEN 'inbox'
+END) AS found(kind)
+WHERE c.relkind IN ('r', 'p') AND kind IS NOT NULL
+ORDER BY 1, 2;
+
+-- name: outbox_names
+SELECT outbox FROM {schema}.outboxes;
+
 -- name: begin_lock
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL idle_in_transaction_session_timeout = 0;

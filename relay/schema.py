@@ -1,0 +1,71 @@
+"""Installs and upgrades the relay's schema from Alembic or Django. It imports neither, and no Kafka client."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from relay.errors import RelayError
+from relay.inbox.setup import INBOX_COLUMNS
+from relay.ops.given_settings import GivenSettings, load_given
+from relay.ops.migrate import carry_out_in_transaction
+from relay.ops.tables import relay_tables
+from relay.outbox.store.mapping import ORDER_COLUMN
+from relay.postgres.borrowed import borrow
+
+__all__ = ["autogenerate_filters", "upgrade"]
+
+_OUR_INDEX = re.compile(r"relay_[a-z]+_[0-9a-f]{8}")
+
+
+def upgrade(conn: Any, settings: GivenSettings = None, *, block_writes: bool = False) -> list[str]:
+    """Does what `relay migrate` does, inside `conn`'s open transaction. Returns a line for each thing done.
+
+    `conn` is Alembic's `op.get_bind()` or Django's `schema_editor.connection`. `settings` is the daemons' file, or a
+    dict of the same shape. A large table that needs an index is refused, unless `block_writes` is set.
+    """
+    if conn is None or type(conn).__name__ == "MockConnection":
+        raise RelayError(
+            "What the relay's schema needs depends on the database, which Alembic's --sql mode cannot read.",
+            fix="Skip this call if context.is_offline_mode(), and add the output of "
+            "`relay migrate --sql --no-commit` to the script.",
+        )
+    return carry_out_in_transaction(borrow(conn), load_given(settings), block_writes=block_writes)
+
+
+def autogenerate_filters(conn: Any, settings: GivenSettings = None) -> dict[str, Callable[..., bool]]:
+    """`include_name` and `include_object` for Alembic's `context.configure`, which hide what is the relay's.
+
+    An outbox or inbox that the application's models describe is still compared with them.
+    """
+    loaded = load_given(settings)
+    own_schema = loaded.database.schema_name
+    used_columns = {
+        "inbox": set(INBOX_COLUMNS),
+        "outbox": {ORDER_COLUMN, *dict(loaded.outbox.columns).values()},
+    }
+
+    # Not before Alembic asks: it never commits a transaction that was already open when it was configured.
+    @cache
+    def kinds() -> dict[tuple[str | None, str], str]:
+        tables = relay_tables(borrow(conn), loaded.database)
+        found: dict[tuple[str | None, str], str] = {(t.schema, t.name): t.kind for t in tables}
+        return found | {(None, t.name): t.kind for t in tables if t.is_on_search_path}
+
+    def include_name(name: str | None, type_: str, parent_names: dict[str, str | None]) -> bool:
+        """Keeps SQLAlchemy from reflecting our tables, some of whose types it would warn about."""
+        return type_ != "table" or kinds().get((parent_names["schema_name"], name or "")) != "own"
+
+    def include_object(item: Any, name: str | None, type_: str, reflected: bool, compare_to: Any) -> bool:
+        is_in_no_model = reflected and compare_to is None
+        if type_ == "table":
+            kind = kinds().get((item.schema, item.name))
+            # The whole schema, since a later release may have added tables to it.
+            return not (kind == "own" or (is_in_no_model and (kind or item.schema == own_schema)))
+        if type_ == "index" and is_in_no_model:
+            return not _OUR_INDEX.fullmatch(name or "")
+        if type_ == "column" and is_in_no_model:
+            return name not in used_columns.get(kinds().get((item.table.schema, item.table.name), ""), ())
+        return True
+
+    return {"include_name": include_name, "include_object": include_object}
