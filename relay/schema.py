@@ -1,4 +1,4 @@
-"""Installs and upgrades the relay's schema from Alembic or Django. It imports neither, and no Kafka client."""
+"""Installs and upgrades the relay's schema from Alembic or Django. It imports neither."""
 
 import re
 from collections.abc import Callable
@@ -12,10 +12,12 @@ from relay.ops.migrate import carry_out_in_transaction
 from relay.ops.tables import relay_tables
 from relay.outbox.store.mapping import ORDER_COLUMN
 from relay.postgres.borrowed import borrow
+from relay.postgres.stand_in import stand_in
 
 __all__ = ["autogenerate_filters", "upgrade"]
 
 _OUR_INDEX = re.compile(r"relay_[a-z]+_[0-9a-f]{8}")
+_IF_ASYNC = "Call this from a function that you give to its run_sync(), as Alembic's async template does."
 
 
 def upgrade(conn: Any, settings: GivenSettings = None, *, block_writes: bool = False) -> list[str]:
@@ -30,7 +32,9 @@ def upgrade(conn: Any, settings: GivenSettings = None, *, block_writes: bool = F
             fix="Skip this call if context.is_offline_mode(), and add the output of "
             "`relay migrate --sql --no-commit` to the script.",
         )
-    return carry_out_in_transaction(borrow(conn), load_given(settings), block_writes=block_writes)
+    return carry_out_in_transaction(
+        stand_in(borrow(conn, _IF_ASYNC)), load_given(settings), block_writes=block_writes
+    )
 
 
 def autogenerate_filters(conn: Any, settings: GivenSettings = None) -> dict[str, Callable[..., bool]]:
@@ -48,7 +52,7 @@ def autogenerate_filters(conn: Any, settings: GivenSettings = None) -> dict[str,
     # Not before Alembic asks: it never commits a transaction that was already open when it was configured.
     @cache
     def kinds() -> dict[tuple[str | None, str], str]:
-        tables = relay_tables(borrow(conn), loaded.database)
+        tables = relay_tables(stand_in(borrow(conn, _IF_ASYNC)), loaded.database)
         found: dict[tuple[str | None, str], str] = {(t.schema, t.name): t.kind for t in tables}
         return found | {(None, t.name): t.kind for t in tables if t.is_on_search_path}
 

@@ -9,10 +9,10 @@ from relay.errors import RelayError
 from relay.inbox.setup import inbox_steps
 from relay.outbox.store import open_store
 from relay.outbox.store.setup import outbox_steps
-from relay.postgres.borrowed import savepoint
 from relay.postgres.connection import Connection, connect
 from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps, take_migration_lock
 from relay.postgres.queries import Queries
+from relay.postgres.stand_in import savepoint
 
 # The most that is indexed inside a transaction, where the build keeps the application from writing.
 _BLOCKING_BYTES = 64 * 1024 * 1024

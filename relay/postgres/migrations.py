@@ -12,10 +12,10 @@ from psycopg import sql
 
 from relay.config import DatabaseSettings
 from relay.errors import ConfigError, RelayError
-from relay.postgres.borrowed import savepoint
 from relay.postgres.catalog import Table, index_is_valid
 from relay.postgres.connection import Connection, connect
 from relay.postgres.queries import SQL_DIRECTORY, Queries, compose, fragment
+from relay.postgres.stand_in import savepoint
 
 _LOCK_ATTEMPTS = 60
 _LOCK_PAUSE = 0.5
@@ -194,7 +194,7 @@ def take_migration_lock(conn: Connection) -> None:
             [(locked, is_awaited)] = conn.run(queries["try_lock_in_transaction"])
             if locked:
                 return
-            conn.run(queries["roll_back_savepoint"])
+            conn.run(Queries("postgres/borrowed")["roll_back_to_savepoint"])
         if is_awaited:
             break
         time.sleep(_LOCK_PAUSE)

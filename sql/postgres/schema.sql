@@ -29,18 +29,6 @@ SELECT pg_try_advisory_xact_lock(hashtextextended('outbox-relay migrate', 0)),
        EXISTS (SELECT FROM pg_locks
                WHERE locktype = 'virtualxid' AND NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)));
 
--- name: savepoint
-SAVEPOINT relay_borrowed;
-
--- name: roll_back_savepoint
-ROLLBACK TO relay_borrowed;
-
--- name: release_savepoint
-RELEASE relay_borrowed;
-
--- name: setting
-SELECT current_setting(%(name)s);
-
 -- name: run_step
 DO {body};
 
