@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, cursor, footprint, formats, latency, sinks
+from bench import backlog, calls, cursor, footprint, formats, latency, sinks, tenants
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -14,6 +14,8 @@ COMPARISONS = {"backlog": backlog.compare, "latency": latency.compare}
 OWN_TARGETS = {
     "hot": backlog.hot_aggregate,
     "sink": sinks.throughput,
+    "webhooks": calls.webhooks,
+    "tenants": tenants.many_outboxes,
     "avro": formats.avro,
     "parking": sinks.parking,
     "large-events": sinks.large_events,

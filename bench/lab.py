@@ -146,8 +146,18 @@ class Lab(contextlib.ExitStack):
         return contextlib.closing(consumer)
 
 
-def load(database, events, *, aggregates=AGGREGATES, prefix="order-", payload=PAYLOAD, rows=TRANSACTION_ROWS):
-    with database.connect(autocommit=True) as conn:
+def load(
+    database,
+    events,
+    *,
+    aggregates=AGGREGATES,
+    prefix="order-",
+    payload=PAYLOAD,
+    rows=TRANSACTION_ROWS,
+    conn=None,
+):
+    """With `conn`, in its transaction."""
+    with contextlib.nullcontext(conn) if conn else database.connect(autocommit=True) as conn:
         conn.execute("SET synchronous_commit = off")
         for first in range(1, events + 1, rows):
             span = {"first": first, "last": min(first + rows - 1, events)}

@@ -57,7 +57,7 @@ SHARE_OF_DATABASE_ALONE = {"storing": 0.65, "upsert": 0.5}
 JDBC = "JDBC connector"
 
 
-def _publish(lab, topic, events, **shape):
+def publish(lab, topic, events, **shape):
     """Returns the publisher's peak memory."""
     with lab.database() as source:
         load(source, events, **shape)
@@ -98,7 +98,7 @@ def _copy(lab, database, statements, events):
 def throughput(lab, report):
     events, runs = lab.events // 2, {kind: [] for kind in [*COPIES, JDBC]}
     with lab.topic() as topic, lab.database() as alone:
-        _publish(lab, topic, events)
+        publish(lab, topic, events)
         run_sink(lab, alone, topic, events)
         alone.execute(f"{READ_MODEL}; {STAGE}")
         lab.settle(alone)
@@ -132,7 +132,7 @@ def parking(lab, report):
     """Each failing event is an aggregate of its own, so none is merely held behind another."""
     rates = []
     with lab.topic() as topic:
-        _publish(lab, topic, FAILING_EVENTS, aggregates=FAILING_EVENTS, prefix="failing-")
+        publish(lab, topic, FAILING_EVENTS, aggregates=FAILING_EVENTS, prefix="failing-")
         with lab.database() as source:
             load(source, 1000)
             lab.relay.run("publish", "--drain", database=source, settings={"outbox": {"topic": topic}})
@@ -161,7 +161,7 @@ def large_events(lab, report):
     runs = []
     for _ in range(lab.runs):
         with lab.topic() as topic, lab.database() as target:
-            publisher = _publish(lab, topic, LARGE_EVENTS, payload=LARGE_PAYLOAD, rows=100)
+            publisher = publish(lab, topic, LARGE_EVENTS, payload=LARGE_PAYLOAD, rows=100)
             runs.append(
                 {"Publisher": publisher, "Sink": run_sink(lab, target, topic, LARGE_EVENTS)["memory"]}
             )

@@ -9,6 +9,8 @@ from relay.config import Settings
 from relay.config.values import parse_duration
 from relay.runtime.logs import configure_logging
 
+_CHOSEN_OUTBOX = "relay.outbox"
+
 
 def load_settings(
     flags: Mapping[tuple[str, ...], object] | None = None, *, sink: str | None = None
@@ -22,7 +24,23 @@ def load_settings(
     }
     settings = config.load(given["config"], {**shared, **(flags or {})}, sink=sink)
     configure_logging(settings)
-    return settings
+    return settings.choosing(click.get_current_context().meta.get(_CHOSEN_OUTBOX))
+
+
+def choose_outbox(context: click.Context, _option: object, name: str | None) -> str | None:
+    """The callback of --outbox. It narrows the settings that the command then loads."""
+    if name:
+        context.meta[_CHOSEN_OUTBOX] = name.encode(errors="replace").decode()
+    return name
+
+
+outbox_option = click.option(
+    "--outbox",
+    metavar="NAME",
+    expose_value=False,
+    callback=choose_outbox,
+    help="Only this one of outbox.tables: SCHEMA.TABLE, or just its schema.",
+)
 
 
 class DurationType(click.ParamType[float]):

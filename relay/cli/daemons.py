@@ -14,11 +14,9 @@ from relay.config import Settings
 from relay.errors import ConfigError, RelayError, Unavailable
 from relay.inbox.service import SinkService
 from relay.kafka.cluster import Cluster
+from relay.maintenance.publishing import publishing_services
 from relay.maintenance.retention import retention_services
-from relay.maintenance.scheduled import ScheduledService
 from relay.maintenance.schemas import schema_services
-from relay.maintenance.watch import WatchService
-from relay.outbox.service import OutboxService
 from relay.postgres.credentials import connection_parameters
 from relay.runtime.loop import Service
 from relay.runtime.supervisor import Supervisor
@@ -85,15 +83,13 @@ def _serve(
         cluster = Cluster(settings)
         with suppress(Unavailable):  # a token source that is down is waited out
             _ = cluster.admin  # the client checks its properties
-        services: list[Service] = [OutboxService(settings, cluster)] if publishes else []
+        services: list[Service] = publishing_services(settings, cluster, drain=drain) if publishes else []
         for name in sinks:
             services.append(
                 (SagaService if settings.sinks[name].sagas else SinkService)(settings, name, cluster)
             )
         if not services:
             raise ConfigError("Nothing to run: outbox.enabled is false, and there is no [sinks.NAME].")
-        if publishes:
-            services += [WatchService(settings, drain=drain), ScheduledService(settings)]
         services += schema_services(settings, publishes=publishes, sinks=sinks)
         services += retention_services(settings, cluster, publishes=publishes, sinks=sinks)
         code = Supervisor(settings, cluster, services).run(drain=drain, timeout=timeout)

@@ -2,8 +2,8 @@
 
 import click
 
-from relay.cli.common import load_settings
-from relay.ops.migrate import carry_out, plan, plan_for_transaction
+from relay.cli.common import load_settings, outbox_option
+from relay.ops.migrate import carry_out, plan, plan_for_transaction, warnings
 from relay.postgres.connection import Connection, connect
 from relay.runtime.logs import printable
 
@@ -15,6 +15,7 @@ from relay.runtime.logs import printable
     is_flag=True,
     help="With --sql: print it for a tool's own transaction, without BEGIN, COMMIT or CONCURRENTLY.",
 )
+@outbox_option
 def migrate(print_only: bool, no_commit: bool) -> None:
     """Create or upgrade what the relay needs. Safe to run again, and beside running daemons."""
     if no_commit and not print_only:
@@ -37,4 +38,6 @@ def migrate(print_only: bool, no_commit: bool) -> None:
         for note in carry_out(settings):
             click.echo(printable(note))
             ending = "Done."
+        for warning in warnings(settings):
+            click.echo(printable(f"Warning: {warning}"))
         click.echo(ending)

@@ -26,7 +26,8 @@ from relay.maintenance.pruning import (
     SinkPruner,
     saga_pruner,
 )
-from relay.outbox.store import open_store
+from relay.outbox.store import StoreSource, open_store
+from relay.postgres.connection import Connection
 from relay.runtime.loop import Loop, Service
 
 log = structlog.get_logger()
@@ -78,8 +79,9 @@ class Schedule:
 class _PruningLoop:
     """Prunes one table, and pauses between transactions so that it leaves the database mostly idle."""
 
-    def __init__(self, name: str, settings: Settings, build: Callable[[LazyDatabase], Pruner]) -> None:
-        self.name, self._db, self._build = name, LazyDatabase(settings), build
+    def __init__(self, name: str, db: LazyDatabase, build: Callable[[LazyDatabase], Pruner]) -> None:
+        self.name, self._db, self._build = name, db, build
+        self._built_on: Connection | None = None
         self._schedule: Schedule | None = None
         self._rows = 0
         self._next_report = 0.0
@@ -87,7 +89,7 @@ class _PruningLoop:
 
     def step(self) -> float:
         started = time.monotonic()
-        schedule = self._schedule = self._schedule or Schedule(self._build(self._db))
+        schedule = self._current_schedule()
         try:
             rows = schedule.step(started)
         except SinkBehind as why:
@@ -102,6 +104,14 @@ class _PruningLoop:
             log.info("pruned", what=schedule.pruner.name, rows=self._rows)
             self._rows, self._next_report = 0, started + _REPORT_INTERVAL
         return _IDLE if rows is None else min(_PAUSE_FACTOR * (time.monotonic() - started), _IDLE)
+
+    def _current_schedule(self) -> Schedule:
+        """A pruner may depend on its connection. What is known of the table's pages outlasts both."""
+        if self._schedule is None or self._built_on is not self._db.conn:
+            pruner = self._build(self._db)
+            self._schedule = self._schedule or Schedule(pruner)
+            self._schedule.pruner, self._built_on = pruner, self._db.conn
+        return self._schedule
 
     def recover(self) -> None:
         self._db.close()
@@ -153,18 +163,40 @@ def retention_services(
     settings: Settings, cluster: Cluster, *, publishes: bool, sinks: list[str]
 ) -> list[Service]:
     loops: list[Loop] = [_IdempotencyKeyLoop(settings)]
-    if publishes and (kept := settings.outbox.retention):
-        loops.append(_PruningLoop("retention-outbox", settings, partial(_of_outbox, retention=kept)))
+    if publishes and not settings.outbox.is_many and (kept := settings.outbox.retention):
+        loops.append(
+            _PruningLoop("retention-outbox", LazyDatabase(settings), partial(_of_outbox, retention=kept))
+        )
     for sink in sinks:
         if sink in settings.sinks and (kept := settings.sinks[sink].retention):
             build = partial(SinkPruner, sink=sink, retention=kept, cluster=cluster)
-            loops.append(_PruningLoop(f"retention-sink-{sink}", settings, build))
+            loops.append(_PruningLoop(f"retention-sink-{sink}", LazyDatabase(settings), build))
     if (kept := settings.sagas.retention) and any(
         settings.sinks[s].sagas for s in sinks if s in settings.sinks
     ):
-        loops.append(_PruningLoop("retention-sagas", settings, partial(saga_pruner, retention=kept)))
+        loops.append(
+            _PruningLoop("retention-sagas", LazyDatabase(settings), partial(saga_pruner, retention=kept))
+        )
     return [RetentionService(loops)]
 
 
 def _of_outbox(db: LazyDatabase, retention: float) -> Pruner:
     return OutboxPruner(db, open_store(db.conn, db.settings), retention)
+
+
+class _BorrowedDatabase(LazyDatabase):
+    """The connection on which another loop has opened an outbox."""
+
+    def __init__(self, settings: Settings, source: StoreSource) -> None:
+        super().__init__(settings)
+        self._source = source
+
+    @property
+    def conn(self) -> Connection:
+        return self._source.open().conn
+
+
+def tenant_pruning(settings: Settings, source: StoreSource, retention: float) -> Loop:
+    """The retention loop of one of `outbox.tables`."""
+    db = _BorrowedDatabase(settings, source)
+    return _PruningLoop("retention-outbox", db, lambda _: OutboxPruner(db, source.open(), retention))

@@ -1,6 +1,5 @@
 """Watches for outbox rows that the publisher never sees: those deleted by others, or hidden by row security."""
 
-import shlex
 import time
 from threading import Event, Lock
 
@@ -8,8 +7,9 @@ import structlog
 
 from relay.config import Settings
 from relay.errors import EXIT_ATTENTION, RelayError
-from relay.outbox.store import Store, StoreLink, deletes
+from relay.outbox.store import Store, StoreLink, StoreSource, deletes
 from relay.outbox.store.row_security import estimate_hidden, find_restriction
+from relay.outbox.store.tables import command_for
 from relay.runtime import metrics
 from relay.runtime.loop import Loop
 
@@ -17,7 +17,6 @@ log = structlog.get_logger()
 
 _INTERVAL = 5.0
 _REMINDER_INTERVAL = 300.0
-_CLEAR = shlex.join(["relay", *deletes.CLEAR])
 
 
 class CannotDrain(RelayError):
@@ -26,20 +25,18 @@ class CannotDrain(RelayError):
     exit_code = EXIT_ATTENTION
 
 
-class _UnseenRowsLoop:
+class UnseenRowsLoop:
     """Measures deleted and hidden rows, and logs warnings. A lock lets a drain share its connection."""
 
     name = "outbox-watch"
 
-    def __init__(self, settings: Settings, *, drain: bool) -> None:
-        self._settings, self._link = settings, StoreLink(settings, self._opened)
+    def __init__(self, settings: Settings, link: StoreSource, *, drain: bool = False) -> None:
+        self._settings, self._link = settings, link
+        self._deletes: tuple[Store, deletes.Deletes] | None = None
         self._drain = drain
         self._lock = Lock()
         self._logged: dict[str, float] = {}
         self._stalled = False
-
-    def _opened(self, store: Store) -> None:
-        self._deletes = deletes.Deletes(store)
 
     def step(self) -> float:
         was_stalled = self._stalled
@@ -51,20 +48,22 @@ class _UnseenRowsLoop:
     def look(self) -> list[str]:
         """Returns a line for each problem."""
         with self._lock:
-            store, settings, label = self._link.open(), self._settings, self._settings.outbox.table
+            store, settings = self._link.open(), self._settings
+            if self._deletes is None or self._deletes[0] is not store:
+                self._deletes = store, deletes.Deletes(store)
             conn, table = store.conn, store.mapping.table
             restriction = find_restriction(conn, settings, table)
             hidden = estimate_hidden(conn, settings, table) if restriction else 0
-            metrics.HIDDEN_ROWS.labels(label).set(hidden)
+            metrics.set_outbox(metrics.HIDDEN_ROWS, settings.outbox, hidden)
             self._stalled = bool(restriction and restriction.stalls)
-            lost = self._deletes.record()
-            metrics.FOREIGN_DELETES.labels(label).set(lost)
+            lost = self._deletes[1].record()
+            metrics.set_outbox(metrics.FOREIGN_DELETES, settings.outbox, lost)
 
             found = {}
             if restriction:
                 found["hidden_rows"] = hidden, restriction.problem, restriction.fix
             if lost:
-                found["foreign_deletes"] = lost, deletes.explain(lost), _CLEAR
+                found["foreign_deletes"] = lost, deletes.explain(lost), command_for(store, deletes.CLEAR)
             self._log(store.name, found)
             return [f"{store.name}: {problem}: {fix}" for _, problem, fix in found.values()]
 
@@ -93,7 +92,7 @@ class WatchService:
     linger = 0.0
 
     def __init__(self, settings: Settings, *, drain: bool) -> None:
-        self._watch = _UnseenRowsLoop(settings, drain=drain)
+        self._watch = UnseenRowsLoop(settings, StoreLink(settings), drain=drain)
         self.loops: list[Loop] = [self._watch]
         self.stopping = Event()
 

@@ -1,14 +1,17 @@
 """Plans and runs the steps that bring a database in line with the settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psycopg
 
 from relay.config import Settings
 from relay.errors import RelayError
 from relay.inbox.setup import inbox_steps
+from relay.ops.outbox_failures import OutboxFailures
 from relay.outbox.store import open_store
-from relay.outbox.store.setup import outbox_steps
+from relay.outbox.store.dispatch import namesake_warnings
+from relay.outbox.store.setup import TenantSteps, outbox_steps
+from relay.outbox.store.tables import find_outboxes
 from relay.postgres.connection import Connection, connect
 from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps, take_migration_lock
 from relay.postgres.queries import Queries
@@ -20,18 +23,57 @@ _BLOCKING_BYTES = 64 * 1024 * 1024
 
 def plan(conn: Connection | None, settings: Settings) -> list[MigrationStep]:
     """Lists every step before any runs, so that a table that does not fit leaves the database untouched."""
-    outbox = outbox_steps(conn, settings) if settings.outbox.enabled else ()
+    outbox: Iterable[MigrationStep] = ()
+    if settings.outbox.enabled and settings.outbox.is_many:
+        tenants = TenantSteps(conn, settings)
+        outbox = [*tenants.shared, *(step for table in tenants.tables for step in tenants.of(table))]
+    elif settings.outbox.enabled:
+        outbox = outbox_steps(conn, settings)
     return [*migration_steps(conn, settings.database), *outbox, *inbox_steps(conn, settings)]
 
 
 def carry_out(settings: Settings) -> Iterator[str]:
     """Runs the steps, and yields each one's note once it is done."""
     with migration_lock(settings.database), connect(settings.database, no_timeout=True) as conn:
-        for step in plan(conn, settings):
-            step.run(conn)
-            yield step.note
+        if settings.outbox.enabled and settings.outbox.is_many:
+            yield from _carry_out_for_tenants(conn, settings)
+            return
+        yield from _run(conn, plan(conn, settings))
         if settings.outbox.enabled:
             open_store(conn, settings)
+
+
+def _run(conn: Connection, steps: list[MigrationStep]) -> Iterator[str]:
+    for step in steps:
+        step.run(conn)
+        yield step.note
+
+
+def _carry_out_for_tenants(conn: Connection, settings: Settings) -> Iterator[str]:
+    """An outbox that fails is reported once the others are set up. If none fits the settings, nothing is changed."""
+    tenants, failures, plans = TenantSteps(conn, settings), OutboxFailures(), {}
+    for table in tenants.tables:
+        with failures.noting(table.name, conn):
+            plans[table] = tenants.of(table)
+    if plans or not tenants.tables:
+        shared = [*migration_steps(conn, settings.database), *tenants.shared, *inbox_steps(conn, settings)]
+        yield from _run(conn, shared)
+    for table, steps in plans.items():
+        with failures.noting(table.name, conn):
+            yield from _run(conn, steps)
+            open_store(conn, table.settings(settings))
+    failures.raise_if_any(len(tenants.tables))
+
+
+def warnings(settings: Settings) -> list[str]:
+    """What is set up, but may not do what the user expects."""
+    if not settings.outbox.enabled:
+        return []
+    with connect(settings.database) as conn:
+        found = [warning for warning, _ in namesake_warnings(conn, settings)]
+        if settings.outbox.is_many and not find_outboxes(conn, settings):
+            found.append(f"No table matches {settings.outbox.label} yet. Create a schema, and migrate again.")
+        return found
 
 
 def plan_for_transaction(

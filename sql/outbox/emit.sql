@@ -71,3 +71,48 @@ WHERE nspname = %(schema)s AND proname = %(name)s::name;
 
 -- name: check
 IF {condition} THEN PERFORM {schema}.refuse({message}); END IF;
+
+-- name: dispatching_body
+DECLARE
+    result {result};
+BEGIN
+    EXECUTE format('SELECT %s.%I({places})', {schema_name}, {name} || {schema}.searched_function_suffix())
+    INTO result USING {arguments};
+    RETURN result;
+END;
+
+-- name: searched_tables
+SELECT name FROM {schema}.searched_tables;
+
+-- name: search_for
+INSERT INTO {schema}.searched_tables SELECT unnest({names}::text[]) ON CONFLICT DO NOTHING;
+
+-- name: give_up_emit
+-- The outbox that has had the plain names keeps its functions, and their grants, under others.
+INSERT INTO {schema}.searched_tables
+SELECT relname FROM pg_class WHERE oid = {schema}.outbox_table({outbox}) ON CONFLICT DO NOTHING;
+UPDATE {schema}.outboxes SET emit_function = 'emit' || {suffix} WHERE outbox = {outbox};
+DO {renaming};
+
+-- name: renaming
+DECLARE
+    own record;
+BEGIN
+    FOR own IN
+        SELECT p.oid::regprocedure AS signature, proname FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE nspname = {schema_name} AND proname IN ('emit', 'emit_at', 'cancel_scheduled')
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s RENAME TO %I', own.signature, own.proname || {suffix});
+    END LOOP;
+END;
+
+-- name: forget_outbox
+DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox};
+DELETE FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: namesakes
+-- The outboxes that share a table name for which emit does not search.
+SELECT relname, array_agg(outbox ORDER BY outbox), (SELECT outbox FROM {schema}.outboxes WHERE emit_function = 'emit')
+FROM {schema}.outboxes JOIN pg_class c ON c.oid = {schema}.outbox_table(outbox)
+WHERE relname::text COLLATE "default" NOT IN (SELECT name FROM {schema}.searched_tables)
+GROUP BY relname HAVING count(*) > 1 ORDER BY 1;

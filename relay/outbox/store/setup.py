@@ -1,6 +1,5 @@
 """The outbox's part of `relay migrate`: the table, its index, its lanes and its functions."""
 
-import zlib
 from collections.abc import Iterator
 
 from psycopg import sql
@@ -10,14 +9,15 @@ from relay.errors import ConfigError
 from relay.outbox.store.base import find_mode
 from relay.outbox.store.cursor import CursorStore
 from relay.outbox.store.cursor_sql import require_fit
+from relay.outbox.store.dispatch import FunctionNames, dispatch_steps
+from relay.outbox.store.functions import function_steps
 from relay.outbox.store.mapping import LANES, Mapping, describes_own_table, map_outbox
-from relay.outbox.store.markers import now_as
 from relay.outbox.store.switch import step_for_transactions, step_to_cursor, steps_to_lanes
+from relay.outbox.store.tables import OutboxTable, find_outboxes
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
-from relay.postgres.locks import lock_seed
-from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
-from relay.postgres.queries import Queries, commas, compose, fragment
+from relay.postgres.migrations import MigrationStep, index_steps, schema_of
+from relay.postgres.queries import fragment
 
 _CREATED_COLUMNS = [
     Column("id", "bigint", has_default=True),
@@ -29,8 +29,10 @@ _CREATED_COLUMNS = [
 ]
 
 
-def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[MigrationStep]:
-    """Without a connection, plans for an empty database."""
+def outbox_steps(
+    conn: Connection | None, settings: Settings, names: FunctionNames | None = None
+) -> Iterator[MigrationStep]:
+    """Without a connection, plans for an empty database. Outboxes that are planned together share `names`."""
     name, schema = settings.outbox.table, schema_of(settings.database)
     if conn and (describes_own_table(settings) or find_table(conn, name, "outbox.table")):
         mapping = map_outbox(conn, settings)
@@ -43,20 +45,24 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
         creation = (fragment("postgres/schema", "create_outbox", table=table.identifier, schema=schema),)
     if conn:
         mapping.check_values(conn)
-    queries = Queries("postgres/schema", schema=schema)
-    migrated = conn and applied_versions(conn, settings.database)
-    functions: dict[str, str] = dict(conn.run(queries["emit_functions"])) if conn and migrated else {}
-    function = functions.get(mapping.name) or _free_function_name(mapping, set(functions.values()))
+    names = names or FunctionNames(conn, settings)
+    is_registered, function = mapping.name in names.registered, names.of(mapping.name, mapping.table.name)
+    if creation and is_registered and settings.outbox.tables:
+        forgetting = fragment("outbox/emit", "forget_outbox", schema=schema, outbox=sql.Literal(mapping.name))
+        creation, is_registered = (
+            (forgetting, *creation),
+            False,
+        )  # a new tenant, with the name of a dropped one
 
     wants_cursor = settings.outbox.after_publish == "leave"
-    mode = find_mode(conn, settings, mapping.name) if conn and mapping.name in functions else None
+    mode = find_mode(conn, settings, mapping.name) if conn and is_registered else None
     has_cursor = mode and mode.has_cursor
     switches = settings.outbox.transactional != bool(mode and mode.is_transactional)
     for_transactions = [step_for_transactions(settings, mapping)] if switches else []
     building_index = index_steps(conn, mapping.table, "lanes", mapping.index_definition)
     if conn and wants_cursor and not creation:
         require_fit(conn, mapping)
-        if has_cursor is False and mapping.name in functions and any(building_index):
+        if has_cursor is False and is_registered and any(building_index):
             raise ConfigError(
                 f"{mapping.table} was last migrated with another marker or key, so its published rows cannot be told.",
                 setting="outbox.after_publish",
@@ -65,14 +71,14 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
 
     if creation:
         yield MigrationStep(f"created table {mapping.name}", creation)
-    elif mapping.name not in functions:
+    elif not is_registered:
         yield MigrationStep(f"adopted table {mapping.name}")
     if conn and has_cursor and not wants_cursor:
         yield from steps_to_lanes(CursorStore(conn, settings, mapping), building_index)
     elif not wants_cursor:
         yield from building_index
     sequence = mapping.find_sequence(conn) if conn else None
-    if mapping.name not in functions:
+    if not is_registered:
         registration = fragment(
             "postgres/schema",
             "register_outbox",
@@ -88,145 +94,18 @@ def outbox_steps(conn: Connection | None, settings: Settings) -> Iterator[Migrat
     elif wants_cursor and not has_cursor:
         yield step_to_cursor(settings, mapping, sequence)
     yield from for_transactions
-    yield from _emit_steps(conn, settings, mapping, function)
-    yield from _scheduling_steps(conn, settings, mapping, function)
+    yield from function_steps(conn, settings, mapping, function)
 
 
-def _emit_steps(
-    conn: Connection | None, settings: Settings, mapping: Mapping, name: str
-) -> Iterator[MigrationStep]:
-    """An outbox with a bytea payload gets a second function of the same name, which takes bytes."""
-    schema, where = schema_of(settings.database), {"schema": settings.database.schema_name, "name": name}
-    for payload_type in _payload_types(mapping):
-        takes_bytes = payload_type == "bytea"
-        body = _emit_body(mapping, schema, takes_bytes=takes_bytes)
-        if (
-            conn
-            and conn.value(Queries("postgres/schema")["function_body"], **where, payload=payload_type) == body
-        ):
-            continue
-        definition = _definition("function", settings, name, body, payload_type)
-        note = f"defined {'.'.join(where.values())}(){' for bytes' * takes_bytes}, which writes to {mapping.name}"
-        yield MigrationStep(note, (definition,))
+class TenantSteps:
+    """The steps for `outbox.tables`: the `shared` ones, which come first, and those of each table."""
 
-
-def _scheduling_steps(
-    conn: Connection | None, settings: Settings, mapping: Mapping, emit: str
-) -> Iterator[MigrationStep]:
-    """`emit_at` and `cancel_scheduled`. Their names end as that of the outbox's `emit` does."""
-    schema, schema_name = schema_of(settings.database), settings.database.schema_name
-    emit_at, cancel = (name + emit.removeprefix("emit") for name in ("emit_at", "cancel_scheduled"))
-    cancel_body = fragment("outbox/emit", "cancel_body", schema=schema, outbox=sql.Literal(mapping.name))
-    wanted = [
-        ("function_at", emit_at, _emit_body(mapping, schema, takes_bytes=kind == "bytea", later=True), kind)
-        for kind in _payload_types(mapping)
-    ] + [("function_cancel", cancel, cancel_body.as_string(), "jsonb")]
-    bodies = Queries("outbox/emit")["bodies"]
-    definitions = tuple(
-        _definition(template, settings, name, body, kind)
-        for template, name, body, kind in wanted
-        if not conn or (body,) not in conn.run(bodies, schema=schema_name, name=name).fetchall()
-    )
-    if definitions:
-        yield MigrationStep(f"defined {schema_name}.{emit_at}() and {schema_name}.{cancel}()", definitions)
-
-
-def _payload_types(mapping: Mapping) -> tuple[str, ...]:
-    return ("jsonb", "bytea") if mapping.columns["payload"].type == "bytea" else ("jsonb",)
-
-
-def _definition(template: str, settings: Settings, name: str, body: str, payload_type: str) -> sql.Composable:
-    text = "{schema}.aggregate_type" if payload_type == "bytea" else "text"
-    return fragment(
-        "outbox/emit",
-        template,
-        function=sql.Identifier(settings.database.schema_name, name),
-        text=compose(text, schema=schema_of(settings.database)),
-        payload=compose(payload_type),
-        body=sql.Literal(body),
-    )
-
-
-def _free_function_name(mapping: Mapping, taken: set[str]) -> str:
-    short = mapping.table.name.lower().encode()[:40].decode(errors="ignore")
-    names = ("emit", f"emit_{short}", f"emit_{short}_{zlib.crc32(mapping.name.encode()):08x}")
-    return next(name for name in names if name not in taken)
-
-
-def _emit_body(mapping: Mapping, schema: sql.Identifier, *, takes_bytes: bool, later: bool = False) -> str:
-    """The body of `emit`, or with `later` of `emit_at`. An argument that the table has no place for is refused."""
-    columns, settings = mapping.columns, mapping.settings
-    values: dict[Column, sql.Composable] = {}
-    if "created_at" in columns and not columns["created_at"].has_default:
-        values[columns["created_at"]] = now_as(columns["created_at"], settings) or sql.NULL
-    for column, pending in mapping.marker.pending.items():
-        if pending[0] is not None:
-            values[column] = sql.Literal(pending[0])
-    for header, name in settings.header_columns.items():
-        column = mapping.table.columns[name]
-        values[column] = _cast(compose("(all_headers ->> {header})", header=sql.Literal(header)), column)
-    variables = {"event_id": "new_id", "headers": "all_headers"}
-    # The payload comes last: it wins the column that a key path shares with it.
-    for ours in ("aggregate_type", "aggregate_id", "event_type", "topic", "event_id", "headers", "payload"):
-        if ours in columns:
-            values[columns[ours]] = _cast(sql.Identifier(variables.get(ours, ours)), columns[ours])
-    if takes_bytes:
-        values[columns["payload"]] = sql.Identifier("payload")
-    values = {column: value for column, value in values.items() if not column.generated}
-    refusals: dict[str, sql.Composable] = {}
-    if columns["event_id"].is_integer:
-        values.pop(columns["event_id"], None)
-        refusals["takes no event_id: the table numbers its events"] = compose("event_id IS NOT NULL")
-    if "aggregate_id" in columns:
-        refusals["needs an aggregate_id"] = compose("aggregate_id IS NULL")
-    if "topic" not in columns:
-        refusals["has no column for a topic"] = compose("topic IS NOT NULL")
-    if "headers" not in columns:
-        stored = sql.Literal(list(settings.header_columns))
-        refusals["has no column for these headers"] = compose(
-            "headers - {stored}::text[] - 'traceparent' - 'tracestate' <> jsonb_build_object()", stored=stored
+    def __init__(self, conn: Connection | None, settings: Settings) -> None:
+        self._conn, self._settings, self._names = conn, settings, FunctionNames(conn, settings)
+        self.tables = find_outboxes(conn, settings, to_create=True) if conn else []
+        self.shared = list(
+            dispatch_steps(conn, settings, self._names, {table.table for table in self.tables})
         )
-    checks = [
-        fragment(
-            "outbox/emit",
-            "check",
-            schema=schema,
-            condition=test,
-            message=sql.Literal(f"emit: {mapping.name} {why}"),
-        )
-        for why, test in refusals.items()
-    ]
-    if later:
-        write = fragment(
-            "outbox/emit",
-            "write_later",
-            schema=schema,
-            outbox=sql.Literal(mapping.name),
-            values=commas(list(values.values())),
-            event_id=compose("NULL" if columns["event_id"].is_integer else "new_id"),
-            payloads=compose("NULL, payload" if takes_bytes else "payload, NULL"),
-        )
-    else:
-        write = fragment(
-            "outbox/emit",
-            "write_now",
-            lock_seed=sql.Literal(lock_seed(mapping.name)),
-            table=mapping.table.identifier,
-            columns=commas([column.identifier for column in values]),
-            values=commas(list(values.values())),
-            event_id=sql.Identifier("o", columns["event_id"].name),
-        )
-    return fragment(
-        "outbox/emit",
-        "body",
-        schema=schema,
-        checks=sql.Composed([check + sql.SQL(";\n    ") for check in checks]),
-        payload=compose("payload" if takes_bytes else "payload::text"),
-        write=write,
-    ).as_string()
 
-
-def _cast(value: sql.Composable, column: Column) -> sql.Composable:
-    if column.type == "bytea":
-        return compose("convert_to({value}::text, 'UTF8')", value=value)
-    return compose("{value}::{type}", value=value, type=column.type_sql)
+    def of(self, table: OutboxTable) -> list[MigrationStep]:
+        return list(outbox_steps(self._conn, table.settings(self._settings), self._names))

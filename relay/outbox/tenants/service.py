@@ -9,10 +9,10 @@ from relay.config import Settings
 from relay.kafka.cluster import Cluster
 from relay.outbox.delivery import Routes
 from relay.outbox.drain import DRAIN_PATIENCE, DrainCheck
-from relay.outbox.store import Store
+from relay.outbox.store import StoreSource
 from relay.outbox.store.activity import require_unlocked
 from relay.outbox.tenants.keeper import Chore, Keeper
-from relay.outbox.tenants.links import CommonLink, TenantsLink
+from relay.outbox.tenants.links import CommonLink, TenantsLink, TenantStore
 from relay.outbox.tenants.owners import TenantOwners
 from relay.outbox.tenants.retries import TenantRetries
 from relay.outbox.tenants.roster import Roster
@@ -31,7 +31,11 @@ class TenantsService:
     """Builds the loops. `chores` run for each outbox, and `inspect` says what else is wrong with a drained one."""
 
     def __init__(
-        self, settings: Settings, cluster: Cluster, chores: list[Chore], inspect: Callable[[Store], list[str]]
+        self,
+        settings: Settings,
+        cluster: Cluster,
+        chores: list[Chore],
+        inspect: Callable[[Settings, StoreSource], list[str]],
     ) -> None:
         metrics.start_outbox(settings.outbox.label)
         self.stopping, self.linger = Event(), settings.outbox.drain_on_stop
@@ -56,6 +60,10 @@ class TenantsService:
         self._link, self._lock = TenantsLink(settings), Lock()
         self._checks: dict[Tenant, DrainCheck] = {}
         self._last_busy: Tenant | None = None
+
+    def outboxes(self) -> dict[str, str]:
+        """The name of each outbox that can be written to, and its label in metrics."""
+        return {t.name: t.settings.outbox.label for t in self.roster.tenants if t.checked and not t.is_locked}
 
     def leftovers(self) -> list[str] | None:
         """An outbox that keeps failing is a leftover, so that it does not keep the drain from ending."""
@@ -83,7 +91,7 @@ class TenantsService:
                 if (found := self._checks[tenant].leftovers(store)) is None:
                     tenant.stay_active()
                 else:
-                    found = found + self._inspect(store)
+                    found = found + self._inspect(tenant.settings, TenantStore(self._link, tenant))
         if found is not None and _DRAINING not in tenant.failing:
             return found
         for work in (PUBLISHING, TenantOwners.name, TenantRetries.name, _DRAINING):
