@@ -7,11 +7,14 @@ from typing import Any, BinaryIO
 
 import click
 
+from relay.cli.causes import cause_lines
 from relay.cli.common import load_settings
 from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
 from relay.config import limits
 from relay.errors import RelayError
-from relay.ops.parked import Entry, Parked
+from relay.errors.text import one_line
+from relay.ops.causes import Cause
+from relay.ops.parked import Entry, Parked, causes_among, retry_command
 from relay.postgres.connection import connect
 
 _SHOWN = 50
@@ -29,6 +32,10 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--aggregate", metavar="ID", help="Only this aggregate's."),
         click.option("--sink", metavar="NAME", help="Only this sink's."),
         click.option("--outbox", is_flag=True, help="Only the outbox's."),
+        click.option("--topic", metavar="TOPIC", help="Only this topic's."),
+        click.option(
+            "--error", metavar="TEXT", help="Only those with this cause, or with this text in their error."
+        ),
         click.option("--all", "everything", is_flag=True, help="All of them."),
     ]
     for option in reversed(options):
@@ -39,7 +46,9 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tuple[Parked, list[Entry]]]:
     if needed and not (everything or _filtered(filters)):
-        raise click.UsageError("Say which events: ids, --aggregate, --sink, --outbox or --all.")
+        raise click.UsageError(
+            "Say which events: ids, --aggregate, --sink, --outbox, --topic, --error or --all."
+        )
     settings = load_settings()
     with connect(settings.database) as conn:
         store = Parked(conn, settings)
@@ -55,12 +64,12 @@ def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tup
 @_selection
 @json_option
 def list_(as_json: bool, **selection: Any) -> None:
-    """List parked and held events: why, since when, and what frees them."""
+    """List parked and held events: the causes, then each event and what frees it."""
     with _selected(needed=False, **selection) as (_, entries):
         if as_json:
             say_json([entry.public() for entry in entries])
         elif entries:
-            _print(entries)
+            _print(entries, lambda cause: _retry_of(cause, selection))
             for entry in [entry for entry in entries[:_SHOWN] if entry.blocks][:5]:
                 say(f"Once the cause is fixed: {entry.fix}")
         else:
@@ -73,18 +82,22 @@ def list_(as_json: bool, **selection: Any) -> None:
 def show(as_json: bool, **selection: Any) -> None:
     """Show events whole, with their errors."""
     with _selected(needed=True, **selection) as (store, entries):
-        contents = store.contents(entries)
-        whole = [{**entry.public(), "content": contents.get(entry)} for entry in entries]
+        contents, tracebacks = store.contents(entries), store.tracebacks(entries)
+        whole = [{**e.public(), "traceback": tracebacks.get(e), "content": contents.get(e)} for e in entries]
     if as_json:
         say_json(whole)
         return
     if not whole:
         say(_NONE)
     for fields in whole:
-        content = fields.pop("content")
+        content, traceback = fields.pop("content"), fields.pop("traceback")
         assert content is None or isinstance(content, dict)
-        lines = [_line(f"{name}: {value}") for name, value in fields.items() if value is not None]
-        lines += [_line(f"  {name}: {value}") for name, value in (content or {}).items() if value is not None]
+        lines = [one_line(f"{name}: {value}") for name, value in fields.items() if value is not None]
+        lines += [
+            one_line(f"  {name}: {value}") for name, value in (content or {}).items() if value is not None
+        ]
+        if traceback:  # behind a margin, so that no line of a message can pass for a field
+            lines += ["traceback:", *(one_line(f"  | {line}") for line in str(traceback).split("\n"))]
         say("\n".join(lines) + "\n")
 
 
@@ -98,7 +111,7 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
             for entry in entries:
                 if entry.state == "held" and entry.fix and entry.blocked_by not in selection["ids"]:
                     raise RelayError(
-                        _line(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
+                        one_line(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
                     )
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
@@ -139,18 +152,23 @@ def _filtered(selection: dict[str, Any]) -> bool:
     return any(value not in (None, False, ()) for name, value in selection.items() if name != "everything")
 
 
-def _line(text: str) -> str:
-    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def _retry_of(cause: Cause, selection: dict[str, Any]) -> str | None:
+    """The command that retries what a listing counted under this cause, if that is more than one event."""
+    if cause.count == 1 or selection["ids"]:
+        return None
+    words = ["--outbox"] if selection["outbox"] else []
+    for name in ("sink", "topic", "aggregate"):
+        words += [] if selection[name] is None else [f"--{name}", selection[name]]
+    return f"once it is fixed: {retry_command(*words, '--error', cause.cause)}"
 
 
 def _chosen(entries: list[Entry], selection: dict[str, Any]) -> list[Entry]:
     return entries if selection["ids"] else [entry for entry in entries if entry.blocks]
 
 
-def _print(entries: list[Entry]) -> None:
+def _print(entries: list[Entry], command: Callable[[Cause], str | None] = lambda _: None) -> None:
+    for line in cause_lines(causes_among(entries), command):
+        say(line)
     now = datetime.now(UTC)
     rows = [
         (
@@ -164,7 +182,7 @@ def _print(entries: list[Entry]) -> None:
         )
         for e in entries[:_SHOWN]
     ]
-    cells = [[_line(cell or "") for cell in row] for row in rows]
+    cells = [[one_line(cell or "") for cell in row] for row in rows]
     say_table(["State", "In", "Topic", "Aggregate", "Event", "For", "Why"], cells)
     if len(entries) > _SHOWN:
         say(f"And {len(entries) - _SHOWN} more. --json lists them all.")

@@ -46,6 +46,13 @@ def storable(text: str) -> str:
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
+def one_line(text: str) -> str:
+    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def without_row_data(text: str) -> str:
     """Removes row data from an error's text, for a log. PostgreSQL's errors quote rows and refused values."""
     text = _ROW_DATA.sub("", text)

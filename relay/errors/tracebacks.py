@@ -2,46 +2,65 @@
 
 import sysconfig
 import traceback
-from itertools import dropwhile
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 from relay.errors.secrets import redact
-from relay.errors.text import storable
+from relay.errors.text import one_line, storable
 
 _LONGEST_TRACEBACK = 8000
-_NOT_THE_USERS = (
-    "<",
-    f"{Path(__file__).parents[1]}/",
-    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
-)
+_LONGEST_PART = 2000  # a frame or a message, so that a long message does not push out the frames
+_RELAY = f"{Path(__file__).parents[1]}/"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 def origin(error: BaseException, caller: CodeType) -> str:
-    """ " (at file:line)" for the last line of the user's own code that ran below `caller`, or "".
+    """The suffix " (at file:line)" for the last line of the user's own code that ran below `caller`, if any.
 
     That is the handler's package, and anything else outside Python's library and the installed packages.
     """
-    frames = list(dropwhile(lambda f: f[0].f_code is not caller, traceback.walk_tb(error.__traceback__)))[1:]
-    own = [
-        f" (at {Path(frame.f_code.co_filename).name}:{line})"
-        for frame, line in frames
-        if _package(frame) == _package(frames[0][0]) != "relay"
-        or not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+    frames = [
+        (frame, line) for frame, line in traceback.walk_tb(_below(error, caller)) if _may_be_users(frame)
     ]
-    return own[-1] if own else ""
+    for frame, line in reversed(frames):
+        if not _is_installed(frame) or _package(frame) == _package(frames[0][0]):
+            return f" (at {one_line(Path(frame.f_code.co_filename).name)}:{line})"
+    return ""
 
 
 def traceback_below(error: BaseException, caller: CodeType) -> str | None:
-    """The traceback from the user's first frame on, without secrets. A long one keeps its two ends."""
+    """The traceback from the user's first frame on, without secrets or variables. A long one keeps its two ends."""
+    if (start := _below(error, caller)) is None:
+        return None
+    try:
+        parts = traceback.format_exception(type(error), error, start)
+    except Exception:  # a handler's own class, whose attributes may raise
+        parts = traceback.format_tb(start)
+    # Secrets go first: one that was cut in two would no longer be found.
+    text = "".join(_ends(storable(redact(part)), _LONGEST_PART) for part in parts)
+    return _ends(text.rstrip(), _LONGEST_TRACEBACK)
+
+
+def _below(error: BaseException, caller: CodeType) -> TracebackType | None:
     place = error.__traceback__
     while place and place.tb_frame.f_code is not caller:
         place = place.tb_next
-    if place is None:
-        return None
-    text = storable(redact("".join(traceback.format_exception(type(error), error, place.tb_next)).rstrip()))
-    half = _LONGEST_TRACEBACK // 2
-    return text if len(text) <= _LONGEST_TRACEBACK else f"{text[:half]}\n...\n{text[-half:]}"
+    return place.tb_next if place else None
+
+
+def _ends(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest // 2]}\n...\n{text[-longest // 2 :]}"
+
+
+def _may_be_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith(("<", _RELAY)) and (
+        _is_installed(frame) or not file.startswith(_STANDARD_LIBRARY)
+    )
+
+
+def _is_installed(frame: FrameType) -> bool:
+    return any(folder in frame.f_code.co_filename for folder in ("/site-packages/", "/dist-packages/"))
 
 
 def _package(frame: FrameType) -> str:

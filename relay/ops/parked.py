@@ -16,9 +16,12 @@ from psycopg.types.json import Jsonb
 
 from relay.config import Settings, limits
 from relay.errors import BadEvent, RegistryUnavailable, RelayError
+from relay.errors.causes import cause_of
+from relay.errors.text import one_line
 from relay.formats import SchemaNeeded, jsontext, load_format
 from relay.formats.text import as_text
 from relay.inbox.consumer.records import Received
+from relay.ops.causes import Cause, Failure, count_causes
 from relay.ops.records import decoded_payload
 from relay.outbox.store import Store, open_store
 from relay.outbox.store.held_events import HeldEvents, HeldRow
@@ -54,6 +57,14 @@ class Entry:
     hold: bytes
     row: int  # the order value in an outbox, the row's id in a sink
     lane: int | None
+    failed_at: datetime | None = None  # the latest failure in a sink. An outbox does not record it
+
+    @property
+    def cause(self) -> str | None:
+        """The error without its ids."""
+        if self.error is None:
+            return None
+        return cause_of(self.error, self.aggregate_id, self.blocked_by or self.event_id)
 
     @property
     def blocks(self) -> bool:
@@ -70,13 +81,13 @@ class Entry:
             which = ["--", blocker] if blocker.startswith("-") else [blocker]
         else:
             which = ["--all"] if self.aggregate_id is None else [f"--aggregate={self.aggregate_id}"]
-        return " ".join(map(_quote, ["relay", "parked", "retry", *place, *which]))
+        return retry_command(*place, *which)
 
     def fields(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
 
     def public(self) -> dict[str, object]:
-        return {**self.fields(), "fix": self.fix}
+        return {**self.fields(), "cause": self.cause, "fix": self.fix}
 
 
 class Parked:
@@ -97,6 +108,8 @@ class Parked:
         aggregate: str | None = None,
         sink: str | None = None,
         outbox: bool = False,
+        topic: str | None = None,
+        error: str | None = None,
     ) -> list[Entry]:
         """Lists the events that match. With neither `sink` nor `outbox`, looks in both."""
         conn, filters = self._conn, {"ids": list(ids) or None, "aggregate": aggregate}
@@ -112,36 +125,37 @@ class Parked:
         if sink is not None or not outbox:
             with conn.atomic(self._begin):
                 rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
-        return [Entry(*row) for row in rows]
+        entries = [Entry(*row) for row in rows]
+        if topic is not None:
+            entries = [entry for entry in entries if entry.topic == topic]
+        return entries if error is None else _with_error(entries, error)
 
     def contents(self, entries: Sequence[Entry]) -> dict[Entry, Content]:
         """The whole events, without those that have left since they were found."""
         found: dict[Entry, Content] = {}
         for group in self._own_groups(entries):
             with self._conn.atomic(self._begin):
-                found |= self._read(group)
-            for entry, record in self._records(group).items():
-                if entry in found:
-                    found[entry] |= self._decoded(entry, record)
+                if group[0].side == "outbox":
+                    found |= self._read(group)
+                    continue
+                records = self._records(group)
+            for entry, record in records.items():  # outside the transaction, since it may fetch a schema
+                found[entry] = _record_content(record) | self._decoded(entry, _as_retried(record))
         return found
 
-    def _records(self, group: list[Entry]) -> dict[Entry, Received]:
-        """A sink's events as they will be retried, if the settings say how to decode them."""
-        own = self._settings.sinks.get(group[0].name)
-        is_encoded = self._settings.registry.url or (own and load_format(own.format).has_types)
-        if group[0].side != "sink" or not is_encoded:
-            return {}
-        with self._conn.atomic(self._begin):
-            rows = self._conn.run(self._queries["records"], **_addresses(group)).fetchall()
-        return {
-            group[place - 1]: Received(
-                "",
-                key=key,
-                value=value if corrected is None else corrected,
-                raw_headers=list(zip(map(bytes.decode, names or ()), values or (), strict=True)),
-            )
-            for place, _partition, _offset, _timestamp, key, value, corrected, names, values in rows
-        }
+    def tracebacks(self, entries: Sequence[Entry]) -> dict[Entry, str]:
+        """Those of the events that a Python handler failed on."""
+        found: dict[Entry, str] = {}
+        for group in _groups([entry for entry in entries if entry.side == "sink" and entry.blocks]):
+            with self._conn.atomic(self._begin):
+                errors = [entry.error for entry in group]
+                rows = self._conn.run(self._queries["tracebacks"], **_addresses(group), errors=errors)
+                found |= {group[place - 1]: traceback for place, traceback in rows}
+        return found
+
+    def _records(self, group: list[Entry]) -> dict[Entry, list[Any]]:
+        rows = self._conn.run(self._queries["records"], **_addresses(group))
+        return {group[place - 1]: record for place, *record in rows}
 
     def _decoded(self, entry: Entry, record: Received) -> Content:
         try:
@@ -222,8 +236,7 @@ class Parked:
 
     def _read(self, group: list[Entry]) -> dict[Entry, Content]:
         if group[0].side == "sink":
-            records = self._conn.run(self._queries["records"], **_addresses(group))
-            return {group[place - 1]: _record_content(record) for place, *record in records}
+            return {entry: _record_content(record) for entry, record in self._records(group).items()}
         return {group[place]: row for place, row in self._outbox_events.read(_held_rows(group)).items()}
 
     def _as_value(self, entry: Entry, payload: bytes) -> bytes:
@@ -231,11 +244,13 @@ class Parked:
         own = self._settings.sinks.get(entry.name)
         if own is None:
             return payload.removeprefix(codecs.BOM_UTF8)
-        wire_format, record = load_format(own.format), self._records([entry]).get(entry)
+        with self._conn.atomic(self._begin):
+            record = self._records([entry]).get(entry)
+        wire_format = load_format(own.format)
         wire_format.configure(self._settings.registry, own)
         while True:
             try:
-                return wire_format.correction(record.value if record else None, payload)
+                return wire_format.correction(_as_retried(record).value if record else None, payload)
             except SchemaNeeded as schema:
                 schema.fetch()
             except (BadEvent, ValueError) as error:
@@ -282,6 +297,46 @@ class Parked:
         return HeldEvents(self._outbox)
 
 
+def causes_among(entries: Sequence[Entry]) -> list[Cause]:
+    return count_causes(
+        Failure(
+            f"{e.side} {e.name}",
+            e.state == "waiting",
+            e.error,
+            e.aggregate_id,
+            e.event_id,
+            e.since,
+            e.failed_at,
+        )
+        for e in entries
+        if e.blocks and e.error is not None
+    )
+
+
+def retry_command(*selectors: str) -> str:
+    return " ".join(map(_quote, ["relay", "parked", "retry", *selectors]))
+
+
+def _with_error(entries: list[Entry], text: str) -> list[Entry]:
+    """The events whose cause is `text`. If there are none, those whose cause or error contains it.
+
+    So a pasted cause picks what was counted under it, even if another cause begins with the same words.
+    """
+    wanted = _as_printed(text)
+    if not wanted:
+        raise RelayError(
+            "--error is empty, and would match every event.", fix="Give some text, or use --all."
+        )
+    failed = [(entry, _as_printed(entry.cause or "")) for entry in entries]
+    return [entry for entry, cause in failed if cause == wanted] or [
+        entry for entry, cause in failed if wanted in cause or wanted in _as_printed(entry.error or "")
+    ]
+
+
+def _as_printed(text: str) -> str:
+    return one_line(" ".join(text.split()))
+
+
 def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     """Splits events into one group for each transaction: of one lane or sink, in the order that a batch locks
     holds.
@@ -297,6 +352,8 @@ def _groups(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 def _quote(word: str) -> str:
     """Quotes a word for a shell, and escapes characters that a terminal would act on."""
     if word.isprintable():
+        if "'" in word and not any(special in word for special in '"$`\\!'):
+            return f'"{word}"'  # easier to read than shlex's form of a single quote
         return shlex.quote(word)
     plain = (
         chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in word.encode()
@@ -314,6 +371,12 @@ def _addresses(group: list[Entry]) -> dict[str, object]:
 
 def _held_rows(group: list[Entry]) -> list[HeldRow]:
     return [HeldRow(entry.lane or 0, entry.hold, entry.row, entry.event_id) for entry in group]
+
+
+def _as_retried(record: list[Any]) -> Received:
+    *_, key, value, corrected, names, values = record
+    headers = list(zip(map(bytes.decode, names or ()), values or (), strict=True))
+    return Received("", key=key, value=value if corrected is None else corrected, raw_headers=headers)
 
 
 def _record_content(record: list[Any]) -> Content:

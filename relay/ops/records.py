@@ -15,6 +15,10 @@ from relay.kafka.scanner import Stretches, scan
 CLOCK_SLACK = timedelta(minutes=1)
 
 _BY_REGISTRY = SinkSettings(format="registry")
+_MOST_READERS = 256
+
+# By the identity of the settings, which cannot be hashed. Each entry keeps its settings, so their ids stay theirs.
+_readers: dict[tuple[int, int, bool], tuple[RecordReader, SinkSettings, RegistrySettings]] = {}
 
 
 def scan_events(settings: Settings, stretches: Stretches) -> Generator[Received, None, None]:
@@ -29,10 +33,7 @@ def as_read_by(sink: SinkSettings, registry: RegistrySettings, record: Received)
     """The event as this sink reads it. Its settings may take the id or the aggregate from elsewhere in the record."""
     if not (sink.event_id or sink.aggregate_id) and load_format(sink.format).is_plain:
         return record
-    position = (record.topic, record.partition, record.offset, record.timestamp)
-    return RecordReader(sink, registry).fetch_and_read(
-        *position, record.key, record.value, record.raw_headers
-    )
+    return _read(_reader(sink, registry), record)
 
 
 def unwrapped_key(record: Received, registry: RegistrySettings) -> str | None:
@@ -48,5 +49,20 @@ def decoded_payload(sink: SinkSettings | None, registry: RegistrySettings, recor
         if not (registry.url and record.value and is_framed(record.value)):
             return None
         sink = _BY_REGISTRY
-    event = as_read_by(sink.model_copy(update={"event_id": None, "aggregate_id": None}), registry, record)
+    event = _read(_reader(sink, registry, finds_ids=False), record)
     return None if event.problem or event.raw == record.value else as_text(event.as_json or event.raw)
+
+
+def _reader(sink: SinkSettings, registry: RegistrySettings, *, finds_ids: bool = True) -> RecordReader:
+    key = (id(sink), id(registry), finds_ids)
+    if key not in _readers:
+        if len(_readers) >= _MOST_READERS:
+            _readers.clear()
+        own = sink if finds_ids else sink.model_copy(update={"event_id": None, "aggregate_id": None})
+        _readers[key] = RecordReader(own, registry), sink, registry
+    return _readers[key][0]
+
+
+def _read(reader: RecordReader, record: Received) -> Received:
+    position = (record.topic, record.partition, record.offset, record.timestamp)
+    return reader.fetch_and_read(*position, record.key, record.value, record.raw_headers)

@@ -4,7 +4,9 @@ import structlog
 
 from relay.outbox.batch import Batch
 from relay.outbox.store import Store
+from relay.outbox.store.rows import Row
 from relay.runtime import metrics
+from relay.runtime.new_causes import log_new_causes
 
 log = structlog.get_logger()
 
@@ -23,7 +25,11 @@ def report(store: Store, batch: Batch) -> None:
     parked = [(row, stop) for row, stop in batch.new_holds() if stop.state == "parked"]
     if parked:
         metrics.ERRORS.labels("bad_event").inc(len(parked))
+        log_new_causes("outbox", store.name, ((stop.error, _names_of(row)) for row, stop in parked))
     for row, stop in parked[:_LOGGED_ROWS]:
-        names = {"topic": row.topic, "aggregate_id": row.key, "event_id": row.event_id}
-        shown = {name: (value or b"")[:200].decode(errors="replace") for name, value in names.items()}
-        log.warning("parked", outbox=store.name, **shown, error=stop.error, in_batch=len(parked))
+        log.warning("parked", outbox=store.name, **_names_of(row), error=stop.error, in_batch=len(parked))
+
+
+def _names_of(row: Row) -> dict[str, str]:
+    names = {"topic": row.topic, "aggregate_id": row.key, "event_id": row.event_id}
+    return {name: (value or b"")[:200].decode(errors="replace") for name, value in names.items()}

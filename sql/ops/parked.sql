@@ -7,7 +7,7 @@ SELECT 'sink', h.sink,
        CASE WHEN e.id <> e.head OR h.error IS NULL THEN 'held' WHEN h.attempts = 0 THEN 'waiting' ELSE 'parked' END,
        e.event_id, e.event_type, e.aggregate_id, e.topic, h.error, h.attempts,
        CASE WHEN e.id = e.head THEN h.since ELSE e.received_at END, h.retry_at,
-       CASE WHEN h.error IS NOT NULL THEN nullif(e.head_event_id, e.event_id) END, h.hold, e.id, NULL::int
+       CASE WHEN h.error IS NOT NULL THEN nullif(e.head_event_id, e.event_id) END, h.hold, e.id, NULL::int, h.failed_at
 FROM {schema}.sink_holds h
 CROSS JOIN LATERAL (
     SELECT id, event_id, event_type, aggregate_id, topic, received_at,
@@ -34,6 +34,17 @@ WHERE outbox = %(outbox)s AND state = 'parked'
   AND (%(aggregate)s::text IS NULL OR aggregate_id = %(aggregate)s)
 ORDER BY head;
 
+-- name: failures
+-- The fields of ops.causes.Failure, for the event that blocks each hold.
+SELECT 'outbox ' || outbox, false, error, aggregate_id, event_id, since, NULL
+FROM {schema}.outbox_holds WHERE state = 'parked'
+UNION ALL
+SELECT 'sink ' || h.sink, h.attempts = 0, h.error, e.aggregate_id, e.event_id, h.since, h.failed_at
+FROM {schema}.sink_holds h
+CROSS JOIN LATERAL (
+    SELECT aggregate_id, event_id FROM {schema}.sink_events WHERE sink = h.sink AND hold = h.hold ORDER BY id LIMIT 1) e
+WHERE h.error IS NOT NULL;
+
 -- name: records
 -- This and the queries below take a group of events of one sink or one lane. `place` counts them from 1.
 SELECT place, e.*
@@ -41,6 +52,14 @@ FROM unnest(%(ids)s::bigint[]) WITH ORDINALITY AS wanted(id, place)
 CROSS JOIN LATERAL (
     SELECT partition, kafka_offset, kafka_timestamp, key, value, corrected_value, header_names, header_values
     FROM {schema}.sink_events WHERE id = wanted.id AND (hold IS NOT NULL) IS TRUE OFFSET 0) e;
+
+-- name: tracebacks
+-- A hold that has failed in another way since it was listed has none for that listing.
+SELECT place, h.traceback
+FROM unnest(%(holds)s::bytea[], %(errors)s::text[]) WITH ORDINALITY AS wanted(hold, error, place)
+CROSS JOIN LATERAL (
+    SELECT error, traceback FROM {schema}.sink_holds WHERE sink = %(name)s AND hold = wanted.hold OFFSET 0) h
+WHERE h.error = wanted.error AND h.traceback IS NOT NULL;
 
 -- name: lock_sink_holds
 -- Returns their ctids, which cannot change while locked. With `hold = ANY`, the planner may read every hold of the sink.

@@ -6,6 +6,7 @@ from relay.inbox.apply.blame import names_of
 from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.consumer.records import Received
 from relay.runtime import metrics
+from relay.runtime.new_causes import log_new_causes
 
 log = structlog.get_logger()
 
@@ -38,6 +39,7 @@ def report(sink: str, outcome: BatchOutcome) -> None:
 
 def log_stopped(sink: str, parked: list[Received], waiting: list[Received]) -> None:
     metrics.ERRORS.labels("bad_event").inc(len(parked))
+    log_new_causes("sink", sink, ((event.problem or "", names_of(event)) for event in parked + waiting))
     for line, events in (("parked", parked), ("aggregate_waits", waiting)):
         for event in events[:_LOGGED_EVENTS]:
             log.warning(line, sink=sink, **names_of(event), error=event.problem, in_batch=len(events))

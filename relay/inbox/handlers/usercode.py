@@ -57,7 +57,7 @@ def lend_connection(conn: Connection, culprit: Received | None) -> Iterator[None
         raise HandlerInterrupted
     if error is not None or conn.pgconn.transaction_status != TransactionStatus.INTRANS:
         failure = _failure(conn, error, culprit)
-        failure.traceback = error and traceback_below(error, HANDLER_CALL)
+        failure.traceback = None if error is None else traceback_below(error, HANDLER_CALL)
         raise failure
 
 

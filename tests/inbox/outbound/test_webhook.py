@@ -44,9 +44,16 @@ def test_the_payload_is_posted_as_it_is_and_the_conventions_own_library_accepts_
     assert (request.path, request.body) == ("/hooks?a=1", b'{"total": 10.50}')
     assert standardwebhooks.Webhook(OLD).verify(request.body, dict(request.headers)) == {"total": 10.5}
     expected = {
-        "webhook-id": "e-1", "Idempotency-Key": "e-1", "Content-Type": "application/json",
-        "Event-Type": "OrderPaid", "Aggregate-Type": "order", "Aggregate-Id": "17", "Event-Sequence": "4",
-        "X-Shop": "7", "Authorization": "Bearer from-a-file", "secret": None,
+        "webhook-id": "e-1",
+        "Idempotency-Key": "e-1",
+        "Content-Type": "application/json",
+        "Event-Type": "OrderPaid",
+        "Aggregate-Type": "order",
+        "Aggregate-Id": "17",
+        "Event-Sequence": "4",
+        "X-Shop": "7",
+        "Authorization": "Bearer from-a-file",
+        "secret": None,
     }
     assert {name: request.headers[name] for name in expected} == expected
 
