@@ -67,6 +67,8 @@ def test_errors_that_differ_in_a_value_are_one_cause(message, values):
         ("AttributeError: 'Order' object has no attribute '{}'", "line_1", "line_2"),
         ("RuntimeError: HTTP {}", 404, 410),
         ("HTTPError: HTTP Error {}: no", 404, 410),
+        ("HTTPError: {}", 404, 410),
+        ("ApiError: responded with {}", 404, 410),
         ("ApiError: status_code={}", 404, 410),
         ('ApiError: {{"status": {}}}', 404, 410),
         ("HTTPError: {} Client Error", 404, 410),

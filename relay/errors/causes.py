@@ -15,15 +15,15 @@ _NAMED_THINGS = (
     "attribute|argument|column|constraint|field|function|index|module|property|relation|table|type"
 )
 _STATUS_WORDS = (
-    r"http\w*(?:/[\d.]+)?(?: error)?|status(?:_?code)?|code|answered|returned|responded(?: with)?|response"
+    r"http\w*(?:/[\d.]+)?(?:\ error)?|status(?:_?code)?|code|answered|returned|responded(?:\ with)?|response"
 )
 _STATUS_LINES = "|".join(f"{status.value}:? {re.escape(status.phrase)}" for status in HTTPStatus)
 
 # Text that tells one cause from another, although it may look like an id.
 _KEPT = rf"""
       \AKeyError:\ '[a-z_]*[a-z]{{2}}\d'
-    | \A[A-Za-z_]\w*(?=:)
     | (?i:{_STATUS_WORDS})["']?[ :=\[(]{{1,3}}[1-5]\d\d(?![\w-])
+    | \A[A-Za-z_]\w*(?=:)
     | (?i:errno|sqlstate|exit\ (?:code|status))[ :=]{{1,2}}-?\w+
     | (?=[1-5]\d\d:?\ [A-Z])(?:(?-x:{_STATUS_LINES})|\d+\ (?:Client|Server)\ Error)
     | (?:{_NAMED_THINGS})\ (?:'[A-Za-z_][\w.]*'|"[A-Za-z_][\w.]*")
@@ -46,7 +46,7 @@ _PARTS = re.compile(
           (?P<kept>{_KEPT})
         | (?P<before>{_BEFORE_VALUE}){_QUOTED}
         | (?<!KeyError:\ ){_QUOTED}(?=\ (?:was\ )?not\ found)
-        | (?:(?<![^ (=:])-(?=\d))?(?:{_ID})
+        | (?:-(?=\d))?(?:{_ID})
     )""",
     re.VERBOSE,
 )

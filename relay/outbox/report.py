@@ -2,9 +2,8 @@
 
 import structlog
 
-from relay.outbox.batch import Batch
+from relay.outbox.batch import Batch, Row
 from relay.outbox.store import Store
-from relay.outbox.store.rows import Row
 from relay.runtime import metrics
 from relay.runtime.new_causes import log_new_causes
 
