@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, cursor, footprint, formats, latency, sinks
+from bench import backlog, cursor, footprint, formats, latency, sinks, triage
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -16,6 +16,7 @@ OWN_TARGETS = {
     "sink": sinks.throughput,
     "avro": formats.avro,
     "parking": sinks.parking,
+    "triage": triage.causes,
     "large-events": sinks.large_events,
     "held": latency.held_rows,
     "snapshot": latency.open_snapshot,

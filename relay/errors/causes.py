@@ -52,6 +52,9 @@ _PARTS = re.compile(
 )
 # Stands for the event's own id until the patterns have run. No stored error has it, and to them it is no word.
 _OWN = "\0"
+# _PARTS is slow. With one foreign digit in place of each long id, a flood's messages are alike, and are found in a cache.
+_LONG_ID = re.compile(r"[0-9a-f](?:[0-9a-f]{7,}+(?:-[0-9a-f]{4,}+)*+|(?<=[0-9])(?<![:0-9].)[0-9]{3,}+)")
+_ANY_DIGITS = "\N{TIBETAN DIGIT ZERO}"
 
 
 def cause_of(error: str, aggregate_id: str | None = None, event_id: str | None = None) -> str:
@@ -59,11 +62,14 @@ def cause_of(error: str, aggregate_id: str | None = None, event_id: str | None =
 
     Names, HTTP statuses, error codes and the place in the handler stay.
     """
-    for own in sorted({aggregate_id or "", event_id or ""}, key=lambda own: (-len(own), own)):
-        # A short number may be a status or a line by chance. Where it is not, the patterns find it.
-        if own and own in error and not (len(own) <= 5 and own.isdigit()):
-            error = _without_word(error, own)
-    return _generalized(error)
+    message, ending = _split(error)
+    message = message.partition(" DETAIL:")[0]
+    for own in sorted((aggregate_id or "", event_id or ""), key=len, reverse=True):
+        # A short number may be a status by chance. Where it is not, the patterns find it.
+        if own and own in message and not (len(own) <= 5 and own.isdigit()):
+            message = _without_word(message, own)
+    cause = _generalized(_LONG_ID.sub(_ANY_DIGITS, message), ending)
+    return _generalized(message, ending) if _ANY_DIGITS in cause else cause  # the digits were part of a name
 
 
 def family_of(cause: str) -> tuple[str, str]:
@@ -71,14 +77,13 @@ def family_of(cause: str) -> tuple[str, str]:
     return cause.partition(" ")[0], _split(cause)[1]
 
 
-def _without_word(error: str, word: str) -> str:
-    """Replaces `word` wherever it is not a part of a longer one, nor of the error's ending."""
-    message, ending = _split(error)
+def _without_word(message: str, word: str) -> str:
+    """Replaces `word` wherever it is not a part of a longer one."""
     done, *rest = message.split(word)
     for after in rest:
         is_inside = _continues(done[-1:]) or _continues(after[:1])
         done += (word if is_inside else _OWN) + after
-    return done + ending
+    return done
 
 
 def _continues(character: str) -> bool:
@@ -93,11 +98,9 @@ def _split(error: str) -> tuple[str, str]:
     return (error[: ending.start()], ending[0]) if ending else (error, "")
 
 
-@lru_cache(maxsize=256)
-def _generalized(error: str) -> str:
-    if "SQL" in error or "psycopg" in error or "DETAIL:" in error:
-        error = without_row_data(error)
-    message, ending = _split(error)
+@lru_cache(maxsize=2048)
+def _generalized(message: str, ending: str) -> str:
+    message = without_row_data(message + ending).removesuffix(ending)
     message = " ".join(_PARTS.sub(_replacement, message).replace(_OWN, PLACEHOLDER).split())
     if len(message) > _LONGEST_CAUSE:
         message = f"{message[:_LONGEST_CAUSE]}..."

@@ -17,7 +17,7 @@ def charge(event):
 def test_a_webhooks_statuses_are_causes_whatever_ids_its_answers_quote(calling_sink, endpoint):
     endpoint.answer = lambda r: (400 if r.id == "e0" else 422, {}, f"{r.aggregate} has no {r.id}".encode())
     sink = calling_sink()
-    sink.take(*(record(f"e{n}", f"customer {'abcdefghijkl'[n]}") for n in range(12)))
+    sink.take(*(record(f"e{n}", f"customer-{'abcdefghijkl'[n]}") for n in range(12)))
     with capture_logs() as lines:
         sink.call_until(lambda: len(sink.aside()) == 12)
     causes = causes_among(sink.entries())
