@@ -46,7 +46,7 @@ def count_causes(failures: Iterable[Failure]) -> list[Cause]:
         text = cause_of(error, aggregate_id, event_id)
         if (cause := causes.get(text)) is None:
             cause = causes[text] = Cause(text, since, since, error, aggregate_id, event_id)
-        elif since < cause.first:
+        elif (since, event_id or "") < (cause.first, cause.event_id or ""):
             cause.first, cause.error, cause.aggregate_id, cause.event_id = (
                 since,
                 error,

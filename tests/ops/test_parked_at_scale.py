@@ -6,9 +6,11 @@ import pytest
 
 from relay.config import Settings
 from relay.kafka.cluster import Cluster
+from relay.ops.causes import read_failures
 from relay.ops.parked import Parked
 from relay.outbox.service import OutboxService
-from relay.postgres.connection import Connection, connect
+from relay.postgres.connection import Connection, connect, opening
+from relay.postgres.migrations import schema_of
 from tests.outbox.rig import Rig, insert_many
 
 HOLDS = 3000
@@ -67,9 +69,16 @@ def test_each_command_reads_a_few_rows_for_each_hold(database, brokers, monkeypa
             assert len(statements) < HOLDS / 5
             return result
 
+        def failures():
+            with conn.atomic(opening(120, index_plans=True)):
+                return len(read_failures(conn, schema_of(settings.database)))
+
         store = Parked(conn, settings)
         entries = bounded(store.find)
         assert [entry.state for entry in entries] == ["parked", "held"] * HOLDS
+        assert bounded(failures) == HOLDS
+        if side == "sink":
+            assert bounded(store.tracebacks, entries) == {}
         assert bounded(store.retry, entries[::2]) == HOLDS
         assert bounded(store.discard, entries[::2], None) == HOLDS
         assert {entry.state for entry in store.find()} == ({"held"} if side == "sink" else set())

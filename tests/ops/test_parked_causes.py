@@ -66,9 +66,7 @@ def test_causes_are_summed_over_sinks_and_cover_more_than_the_first_page(databas
     with connect(settings.database) as conn:
         for_status = count_causes(read_failures(conn, schema_of(settings.database)))
         for_list = causes_among(Parked(conn, settings).find())
-    assert [(c.cause, c.count, c.waiting, c.sources, c.first, c.last) for c in for_status] == [
-        (c.cause, c.count, c.waiting, c.sources, c.first, c.last) for c in for_list
-    ]
+    assert for_status == for_list
 
 
 @pytest.mark.parametrize(
