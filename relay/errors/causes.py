@@ -52,7 +52,7 @@ _PARTS = re.compile(
 )
 # Stands for the event's own id until the patterns have run. No stored error has it, and to them it is no word.
 _OWN = "\0"
-# _PARTS is slow. With one foreign digit in place of each long id, a flood's messages are alike, and are found in a cache.
+# _PARTS is slow. With one foreign digit for each long id, a flood's messages are alike, and are found in a cache.
 _LONG_ID = re.compile(r"[0-9a-f](?:[0-9a-f]{7,}+(?:-[0-9a-f]{4,}+)*+|(?<=[0-9])(?<![:0-9].)[0-9]{3,}+)")
 _ANY_DIGITS = "\N{TIBETAN DIGIT ZERO}"
 

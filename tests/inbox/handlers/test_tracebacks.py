@@ -34,7 +34,7 @@ def traceback_of(sink, id):
 
 
 def raised_by(function):
-    with pytest.raises(Exception) as raised:  # noqa: PT011
+    with pytest.raises(Exception) as raised:
         call_function(function, None)
     return raised.value
 
