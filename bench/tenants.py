@@ -19,8 +19,10 @@ BUSY, QUIET = SCHEMAS[:2]
 QUIET_RATE = 20
 # Upkeep follows a write for 15 s, and again once the statistics have shown it.
 SETTLE_SECONDS, IDLE_SECONDS = 35, 15
-INSERT = "INSERT INTO {}.outbox (aggregate_type, aggregate_id, event_type, payload) VALUES ('order', '1', 'Paid', '1') RETURNING id"
-CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'"
+INSERT = """INSERT INTO {}.outbox (aggregate_type, aggregate_id, event_type, payload)
+            VALUES ('order', '1', 'Paid', '1') RETURNING id"""
+CONNECTIONS = """SELECT count(*) FROM pg_stat_activity
+                 WHERE datname = current_database() AND application_name = 'outbox-relay'"""
 
 
 @contextlib.contextmanager
