@@ -1,14 +1,17 @@
 """`relay baseline`: marks an adopted table's old rows as published."""
 
+from contextlib import closing
 from dataclasses import asdict
 from datetime import datetime
 
 import click
+from rich.markup import escape
 
-from relay.cli.common import DurationType, load_settings
-from relay.cli.output import execute_option, json_option, progress, say, say_json, say_preview
+from relay.cli.common import DurationType, outbox_option
+from relay.cli.databases import main_database, on_each_outbox
+from relay.cli.output import execute_option, json_option, progress, say, say_preview
+from relay.ops.database import RelayDatabase
 from relay.outbox.store.baseline import Baseline, Summary, restart_cursor
-from relay.postgres.connection import connect
 
 
 @click.command()
@@ -35,6 +38,7 @@ from relay.postgres.connection import connect
     help='With after_publish = "leave": count every row as unpublished again instead.',
 )
 @click.option("--reason", help="For the audit log.")
+@outbox_option
 @execute_option
 @json_option
 def baseline(
@@ -63,32 +67,42 @@ def baseline(
         raise click.UsageError("--all cannot go with --up-to or --before.")
     if not (everything or bounded or slot):
         raise click.UsageError("Say which rows are history: --up-to, --before, --slot or --all.")
-    settings = load_settings()
-    with connect(settings.database, no_timeout=True) as conn:
-        history = Baseline(conn, settings, up_to, before, slot)
+
+    def work(db: RelayDatabase) -> object:
+        history = Baseline(db.conn, db.settings, up_to, before, slot)
         summary = history.summary()
         if execute:
             with progress() as bar:
-                task = bar.add_task(f"History of {summary.outbox}", total=summary.rows)
+                task = bar.add_task(escape(f"History of {summary.outbox}"), total=summary.rows)
                 summary = history.execute(reason, timeout, lambda rows: bar.advance(task, rows))
-    if as_json:
-        say_json({**asdict(summary), "executed": execute})
-        return
-    _report(summary, execute)
-    if not execute:
+        if not as_json:
+            _report(summary, execute)
+        return {**asdict(summary), "executed": execute}
+
+    with closing(main_database(no_timeout=True)) as whole:
+        if up_to is not None and len(whole.tenants) > 1:
+            raise click.UsageError("Each outbox has its own order values. Give --up-to with --outbox.")
+        on_each_outbox(whole, work, as_json=as_json)
+    if not (execute or as_json):
         say_preview()
 
 
 def _restart(reason: str | None, execute: bool, as_json: bool) -> None:
-    settings = load_settings()
-    with connect(settings.database, no_timeout=True) as conn:
-        summary = restart_cursor(conn, settings, reason, execute=execute)
-    if as_json:
-        say_json({**asdict(summary), "executed": execute})
-        return
-    verb = "will" if execute else "would"
-    say(f"All {summary.left:,} row(s) of {summary.outbox} {verb} be sent. Sinks drop repeats.")
-    if not execute:
+    """Of many outboxes, it restarts only those that have stopped, or the one that is named."""
+
+    def work(db: RelayDatabase) -> object:
+        is_one_of_all = db.settings.outbox.tables and not db.settings.chosen_outbox
+        if is_one_of_all and db.outbox and not db.outbox.sequence_went_back():
+            return None
+        summary = restart_cursor(db.conn, db.settings, reason, execute=execute)
+        if not as_json:
+            verb = "will" if execute else "would"
+            say(f"All {summary.left:,} row(s) of {summary.outbox} {verb} be sent. Sinks drop repeats.")
+        return {**asdict(summary), "executed": execute}
+
+    with closing(main_database(no_timeout=True)) as whole:
+        on_each_outbox(whole, work, as_json=as_json)
+    if not (execute or as_json):
         say_preview()
 
 

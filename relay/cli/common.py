@@ -1,6 +1,7 @@
 """Settings and argument types that the commands share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
@@ -10,6 +11,7 @@ from relay.config.values import parse_duration
 from relay.runtime.logs import configure_logging
 
 _CHOSEN_OUTBOX = "relay.outbox"
+_EVERY_OUTBOX = "*"
 
 
 def load_settings(
@@ -27,20 +29,32 @@ def load_settings(
     return settings.choosing(click.get_current_context().meta.get(_CHOSEN_OUTBOX))
 
 
-def choose_outbox(context: click.Context, _option: object, name: str | None) -> str | None:
-    """The callback of --outbox. It narrows the settings that the command then loads."""
-    if name:
+def _choose_outbox(context: click.Context, _option: object, name: str | None) -> bool:
+    """Narrows the settings that the command then loads. Returns whether --outbox was given."""
+    if name is not None and name != _EVERY_OUTBOX:
         context.meta[_CHOSEN_OUTBOX] = name.encode(errors="replace").decode()
-    return name
+    return name is not None
 
 
 outbox_option = click.option(
     "--outbox",
     metavar="NAME",
     expose_value=False,
-    callback=choose_outbox,
+    callback=_choose_outbox,
     help="Only this one of outbox.tables: SCHEMA.TABLE, or just its schema.",
 )
+
+
+def outbox_side_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """--outbox for a command in which it also works as a flag: the outboxes, and not the sinks."""
+    return click.option(
+        "--outbox",
+        is_flag=False,
+        flag_value=_EVERY_OUTBOX,
+        metavar="[NAME]",
+        callback=_choose_outbox,
+        help=help,
+    )
 
 
 class DurationType(click.ParamType[float]):

@@ -1,7 +1,7 @@
 """Options for the commands that read several databases (--with) or a time range (--since, --until)."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,11 +10,13 @@ import click
 
 from relay import config
 from relay.cli.common import load_settings
-from relay.cli.output import say
+from relay.cli.output import say, say_json
 from relay.config import Settings
 from relay.config.values import parse_retention
 from relay.ops.database import RelayDatabase
+from relay.ops.outbox_failures import OutboxFailures
 from relay.ops.unreachable import Unreachable
+from relay.outbox.store.tables import find_outboxes
 
 with_option = click.option(
     "--with",
@@ -46,12 +48,35 @@ def all_databases(others: Sequence[str]) -> Iterator[list[RelayDatabase]]:
     own = main.settings.database
     databases = [main] if own.url or own.url_file or not others else []
     databases += map(_other_database, others)
+    if (chosen := main.settings.chosen_outbox) and not main.settings.outbox.tables:
+        for db in databases:  # the tenants' settings came by --with
+            db.settings = db.settings.choosing(chosen if db.settings.outbox.tables or not others else None)
     names = [db.name for db in databases]
     for number, db in enumerate(databases, 1):
         if names.count(db.name) > 1:
             db.name += f" ({number})"
     with ExitStack() as stack:
         yield [stack.enter_context(closing(db)) for db in databases]
+
+
+def on_each_outbox(db: RelayDatabase, work: Callable[[RelayDatabase], object], *, as_json: bool) -> None:
+    """`work` prints its text, and returns its JSON or None. Under `outbox.tables` the JSON is a list of those."""
+    if not db.settings.outbox.is_many:
+        if db.settings.chosen_outbox:
+            find_outboxes(db.conn, db.settings)  # raises if that is another one
+        result = work(db)
+        if as_json:
+            say_json(result)
+        return
+    failures, results = OutboxFailures(), []
+    for tenant in db.tenants:
+        with failures.noting(tenant.table.name, db.conn):
+            results += filter(None, [work(tenant)])
+    if as_json:
+        say_json(results)
+    elif not (results or failures.errors):
+        say(f"There is nothing to do in the {len(db.tenants):,} outbox(es) of {db.settings.outbox.label}.")
+    failures.raise_if_any(len(db.tenants))
 
 
 def _other_database(source: str) -> RelayDatabase:

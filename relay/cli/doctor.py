@@ -2,7 +2,7 @@
 
 import click
 
-from relay.cli.common import load_settings
+from relay.cli.common import load_settings, outbox_option
 from relay.cli.output import exit_for_attention, json_option, say, say_json
 from relay.errors import EXIT_CONFIG, ConfigError, InvalidSettings
 from relay.ops.doctor import Report, examine
@@ -13,6 +13,7 @@ from relay.ops.doctor.report import AGAIN
 @click.option("--sink", metavar="NAME", help="Also check this sink, which need not be in the settings.")
 @click.option("--topic", "topics", multiple=True, help="A topic of that sink; may be repeated.")
 @click.option("--role", metavar="NAME", help="Check this role's rights, not those of the one that connects.")
+@outbox_option
 @json_option
 def doctor(sink: str | None, topics: tuple[str, ...], role: str | None, as_json: bool) -> None:
     """Check settings, tables, rights and topics, and print the fix for each finding. Changes nothing."""

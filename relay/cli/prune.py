@@ -10,7 +10,7 @@ import click
 import psycopg
 from rich.markup import escape
 
-from relay.cli.common import load_settings
+from relay.cli.common import load_settings, outbox_side_option
 from relay.cli.output import exit_for_attention, json_option, progress, say, say_json, say_table, span
 from relay.config.values import parse_retention
 from relay.errors import RelayError, Unavailable
@@ -27,6 +27,7 @@ from relay.maintenance.pruning import (
     saga_pruner,
 )
 from relay.ops.database import RelayDatabase
+from relay.ops.unreachable import Unreachable, read_each_outbox
 from relay.postgres import audit
 
 # Seconds to wait for a running sink to pass the end offsets, which takes it a batch or two.
@@ -44,7 +45,7 @@ class _PruneResult:
 
 
 @click.command()
-@click.option("--outbox", is_flag=True, help="Only the outbox's published rows.")
+@outbox_side_option("Only published rows: of the outbox, or of this one of outbox.tables.")
 @click.option("--sink", "sinks", multiple=True, metavar="NAME", help="Only this sink's dedup records.")
 @click.option("--sagas", is_flag=True, help="Only finished sagas.")
 @click.option(
@@ -66,8 +67,10 @@ def prune(
     if older_than is not None and not chosen:
         raise click.UsageError("Say what --older-than is for: --outbox, --sagas, or --sink NAME.")
     with closing(RelayDatabase(load_settings())) as db:
-        pruners = _pruners(db, outbox, sinks, sagas, older_than)
+        failed: list[Unreachable] = []
+        pruners = _pruners(db, outbox, sinks, sagas, older_than, failed)
         outcomes = [_prune(pruner, dry_run) for pruner in pruners]
+        outcomes += [_PruneResult(each.server, None, stopped=each.error) for each in failed]
         if not chosen and (keys := IdempotencyKeyPruner(db)).allowed():
             outcomes.append(_PruneResult(keys.name, None, keys.count() if dry_run else _expire(keys)))
         for outcome in outcomes:
@@ -88,7 +91,12 @@ def prune(
 
 
 def _pruners(
-    db: RelayDatabase, outbox: bool, sinks: tuple[str, ...], sagas: bool, older_than: float | None
+    db: RelayDatabase,
+    outbox: bool,
+    sinks: tuple[str, ...],
+    sagas: bool,
+    older_than: float | None,
+    failed: list[Unreachable],
 ) -> list[Pruner]:
     settings, known, cluster = db.settings, db.sinks(), Cluster(db.settings)
     everything = not (outbox or sinks or sagas)
@@ -105,9 +113,10 @@ def _pruners(
 
     pruners: list[Pruner] = []
     if outbox or (everything and settings.outbox.enabled and settings.outbox.retention):
-        if db.outbox is None:
+        if not db.tenants and (settings.outbox.is_many or db.outbox is None):
             raise RelayError(f"These settings describe no outbox in {db.name}.")
-        pruners.append(OutboxPruner(db, db.outbox, retention(settings.outbox.retention, "outbox")))
+        kept = retention(settings.outbox.retention, "outbox")
+        read_each_outbox(db, failed, lambda store: pruners.append(OutboxPruner(db, store, kept)))
     for name in [name for name, sink in known.items() if sink.settings.retention] if everything else sinks:
         if name not in known:
             raise RelayError(f"There is no sink {name!r}.", fix=f"Known here: {', '.join(known) or 'none'}.")

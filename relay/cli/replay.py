@@ -1,11 +1,12 @@
 """`relay replay`: has published events sent again."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from datetime import datetime
 
 import click
 
+from relay.cli.common import outbox_option
 from relay.cli.databases import (
     all_databases,
     require_span,
@@ -25,7 +26,9 @@ from relay.cli.output import (
     say_preview,
     say_table,
 )
-from relay.ops.replay import Plan, Replay
+from relay.ops.database import TenantDatabase
+from relay.ops.outbox_failures import OutboxFailures
+from relay.ops.replay import Plan, Replay, require_found
 from relay.outbox.store.history import Selection
 
 _REPEATS = (
@@ -46,6 +49,7 @@ _OTHER_SINKS = (
 @until_option
 @with_option
 @click.option("--reason", help="For the audit log.")
+@outbox_option
 @execute_option
 @json_option
 def replay(
@@ -66,28 +70,37 @@ def replay(
     if not (ids or aggregate is not None or topics or since or until):
         raise click.UsageError("Say which events: ids, --aggregate, --topic, --since or --until.")
     require_span(since, until)
-    selection, done = Selection(ids, aggregate, topics, since, until), None
-    with (
-        all_databases(others) as databases,
-        closing(Replay(databases[0], selection)) as work,
-        progress() as bar,
-    ):
-        task = bar.add_task("Listing", total=None)
-        plan = work.plan(databases)
-        if plan.events and not others:
-            plan.warnings.append(_OTHER_SINKS)
-        if execute:
-            bar.update(task, description="Replaying", total=plan.events)
-            done = work.execute(plan, reason, lambda rows: bar.advance(task, rows))
-    if done is not None and done < plan.events:
-        plan.warnings.append(
-            f"{plan.events - done:,} row(s) were changed or pruned meanwhile, and were left out."
-        )
+    selection, failures = Selection(ids, aggregate, topics, since, until), OutboxFailures()
+    with all_databases(others) as databases, ExitStack() as stack, progress() as bar:
+        main, task = databases[0], bar.add_task("Listing", total=None)
+        is_many, tenants, plans = main.settings.outbox.is_many, main.tenants, {}
+        for db in tenants if is_many else [main]:
+            with failures.noting(db.table.name, db.conn) if isinstance(db, TenantDatabase) else nullcontext():
+                work = stack.enter_context(closing(Replay(db, selection)))
+                plans[work] = work.plan(databases)
+        if not failures.errors:
+            require_found(set(ids).intersection(*(work.unfound for work in plans)))
+        plans = {work: plan for work, plan in plans.items() if plan.events or not is_many}
+        bar.update(task, description="Replaying", total=sum(plan.events for plan in plans.values()))
+        done = [
+            work.execute(plan, reason, lambda rows: bar.advance(task, rows)) if execute else None
+            for work, plan in plans.items()
+        ]
+    results = list(zip(plans.values(), done, strict=True))
+    for plan, count in results:
+        plan.warnings += [_OTHER_SINKS] if plan.events and not others else []
+        if count is not None and count < plan.events:
+            plan.warnings.append(
+                f"{plan.events - count:,} row(s) were changed or pruned meanwhile, and were left out."
+            )
     if as_json:
-        say_json({**asdict(plan), "executed": execute, "replayed": done or 0})
+        public = [{**asdict(plan), "executed": execute, "replayed": count or 0} for plan, count in results]
+        say_json(public if is_many else public[0])
     else:
-        _report(plan, done)
-    if plan.unreached or (done is not None and done < plan.events):
+        for plan, count in results or [(Plan(main.settings.outbox.label), None)]:
+            _report(plan, count)
+    failures.raise_if_any(len(tenants))
+    if any(plan.unreached or (count is not None and count < plan.events) for plan, count in results):
         exit_for_attention()
 
 

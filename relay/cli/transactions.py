@@ -5,10 +5,12 @@ from dataclasses import asdict
 
 import click
 
-from relay.cli.databases import main_database, text
-from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table
+from relay.cli.common import outbox_option
+from relay.cli.databases import main_database, on_each_outbox, text
+from relay.cli.output import execute_option, json_option, say, say_preview, say_table
 from relay.kafka.cluster import Cluster
-from relay.ops.transactions import OpenBatch, Outcome, ResetPlan, TransactionReset
+from relay.ops.database import RelayDatabase
+from relay.ops.transactions import OpenBatch, Outcome, ResetPlan, TransactionReset, read_owner
 
 
 @click.group()
@@ -24,22 +26,33 @@ def transactions() -> None:
     "events and unpublished repeats them.",
 )
 @click.option("--reason", type=text, help="For the audit log.")
+@outbox_option
 @execute_option
 @json_option
 def reset(assume: Outcome | None, reason: str | None, execute: bool, as_json: bool) -> None:
     """Give the outbox a new identity in Kafka, and end its stop.
 
     A running publisher then resumes by itself. It sends every row that this database has as unpublished.
+    Of outbox.tables, it resets those that have stopped.
     """
-    with closing(main_database()) as db:
-        resetting = TransactionReset(db, Cluster(db.settings), assume)
-        if execute:
-            resetting.execute(reason)
-    if as_json:
-        say_json({**asdict(resetting.plan), "executed": execute})
-        return
-    _report(resetting.plan, execute)
-    if not execute:
+    with closing(main_database()) as whole:
+        cluster, is_for_all = (
+            Cluster(whole.settings),
+            whole.settings.outbox.is_many and not whole.settings.chosen_outbox,
+        )
+
+        def work(db: RelayDatabase) -> object:
+            if is_for_all and db.outbox and (owner := read_owner(db.outbox)) and not owner.stopped:
+                return None
+            resetting = TransactionReset(db, cluster, assume)
+            if execute:
+                resetting.execute(reason)
+            if not as_json:
+                _report(resetting.plan, execute)
+            return {**asdict(resetting.plan), "executed": execute}
+
+        on_each_outbox(whole, work, as_json=as_json)
+    if not (execute or as_json):
         say_preview()
 
 

@@ -1,16 +1,20 @@
 """A database that a command inspects. It may have an outbox, sinks, or both."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from relay.config import Settings
 from relay.errors import ConfigError
 from relay.maintenance.database import LazyDatabase
 from relay.outbox.store import Store, open_store
+from relay.outbox.store.activity import require_unlocked
+from relay.outbox.store.tables import OutboxTable, find_outboxes, words_for
 from relay.postgres.catalog import find_table
 from relay.postgres.credentials import connection_parameters
 from relay.postgres.queries import Queries
+
+_LOCK_PATIENCE = 2.0
 
 
 class UndescribedOutbox(ConfigError):
@@ -42,6 +46,8 @@ class RelayDatabase(LazyDatabase):
         own = self.settings.outbox
         if not own.enabled:
             return None
+        if self.settings.chosen_outbox and not own.tables:
+            find_outboxes(self.conn, self.settings)  # raises if that is another one
         if own.model_fields_set:
             return open_store(self.conn, self.settings)
         table = find_table(self.conn, own.table, "outbox.table")
@@ -54,6 +60,13 @@ class RelayDatabase(LazyDatabase):
                 str(error), fix="Or use its publisher's settings, or set outbox.enabled = false."
             ) from None
 
+    @cached_property
+    def tenants(self) -> list["TenantDatabase"]:
+        """The same database once for each table of `outbox.tables`, or for the one of --outbox."""
+        if not (self.settings.outbox.enabled and self.settings.outbox.is_many):
+            return []
+        return [TenantDatabase(self, table) for table in find_outboxes(self.conn, self.settings)]
+
     def outbox_names(self) -> list[str]:
         return [name for (name,) in self.conn.run(self._queries["outboxes"])]
 
@@ -64,10 +77,27 @@ class RelayDatabase(LazyDatabase):
     def command(self, *words: str) -> str:
         return shlex.join([*self._prefix, *words])
 
+    def command_on(self, outbox: str, words: Iterable[str]) -> str:
+        return self.command(*words_for(self.settings, outbox, words))
+
     def with_prefix(self, command: str) -> str:
         """Rewrites a command that starts with "relay" so that it runs against this database."""
         return self.command() + command.removeprefix("relay")
 
     def close(self) -> None:
-        vars(self).pop("outbox", None)
+        for name in ("outbox", "tenants"):
+            vars(self).pop(name, None)
         super().close()
+
+
+class TenantDatabase(RelayDatabase):
+    """A database as one of `outbox.tables` has it. It uses the whole database's connection."""
+
+    def __init__(self, whole: RelayDatabase, table: OutboxTable) -> None:
+        super().__init__(table.settings(whole.settings), whole._prefix)
+        self.table, self.conn, self.name = table, whole.conn, whole.name
+
+    @cached_property
+    def outbox(self) -> Store:
+        require_unlocked(self.conn, self.settings, self.table, _LOCK_PATIENCE)
+        return open_store(self.conn, self.settings)

@@ -39,6 +39,14 @@ class Plan:
     unreached: list[Unreachable] = field(default_factory=list)
 
 
+def require_found(unfound: set[str]) -> None:
+    if unfound:
+        raise RelayError(
+            f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}.",
+            fix="`relay trace ID` shows where an event is.",
+        )
+
+
 class Replay:
     """Plans and runs the replay of a selection of rows.
 
@@ -56,7 +64,7 @@ class Replay:
         if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(f"{outbox.name} has no time to choose by.", fix="Set outbox.columns.created_at.")
         self._db, self._outbox, self._selection = db, outbox, selection
-        self._history = History(outbox)
+        self._history, self.unfound = History(outbox), set(selection.ids)
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
     def close(self) -> None:
@@ -79,11 +87,9 @@ class Replay:
                 }
                 plan.sample.append({"sequence": row.order, **shown})
             print(json.dumps(row), file=self._file)
-        if unfound:
-            raise RelayError(
-                f"Not among the published rows that were chosen: {', '.join(sorted(unfound))}.",
-                fix="`relay trace ID` shows where an event is.",
-            )
+        self.unfound = unfound
+        if not self._db.settings.outbox.tables:  # or another outbox may have them
+            require_found(unfound)
         if unordered:
             plan.warnings.append(f"{unordered:,} row(s) have no order value, and are left out.")
         for db in databases:

@@ -1,6 +1,6 @@
 """Lets a command go on without a server that fails, and report it at the end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,7 +8,9 @@ import psycopg
 
 from relay.errors import RegistryUnavailable, Unavailable
 from relay.errors.text import describe
-from relay.ops.database import UndescribedOutbox
+from relay.ops.database import RelayDatabase, UndescribedOutbox
+from relay.ops.outbox_failures import OutboxFailures
+from relay.outbox.store import Store
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,16 @@ def noting_unreachable(server: str, unreached: list[Unreachable]) -> Iterator[No
         server = "schema registry" if isinstance(error, RegistryUnavailable) else server
         if all(known.server != server for known in unreached):
             unreached.append(Unreachable(server, describe(error)))
+
+
+def read_each_outbox(
+    db: RelayDatabase, unreached: list[Unreachable], read: Callable[[Store], object]
+) -> None:
+    """Calls `read` on each outbox that the settings describe. One of many that fails is added to `unreached`."""
+    if not db.settings.outbox.is_many and db.outbox:
+        read(db.outbox)
+    failures = OutboxFailures()
+    for tenant in db.tenants:
+        with failures.noting(tenant.table.name, db.conn):
+            read(tenant.outbox)
+    unreached += [Unreachable(f"outbox {name}", text) for name, text in failures.texts().items()]

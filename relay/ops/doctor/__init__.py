@@ -11,8 +11,10 @@ from relay.config.loading import known_variables
 from relay.errors import ConfigError, Unavailable
 from relay.errors.text import describe
 from relay.kafka.cluster import Cluster
-from relay.ops.doctor import database, outbox, registry, rights, sinks, topics, transactions
+from relay.ops.doctor import database, outbox, registry, rights, sinks, tenants, topics, transactions
 from relay.ops.doctor.report import AGAIN, MIGRATE, Fix, Report
+from relay.outbox.store.mapping import Mapping
+from relay.postgres.connection import Connection
 from relay.postgres.credentials import connection_parameters
 
 __all__ = ["Report", "examine"]
@@ -29,11 +31,14 @@ def examine(settings: Settings, role: str | None = None) -> Report:
             connection_parameters(settings.database)
         if conn := database.reach(report, settings):
             with conn:
-                mapping = outbox.check_table(report, conn, settings) if settings.outbox.enabled else None
-                rights.check(report, conn, settings, mapping, role)
+                mappings = _mappings(report, conn, settings) if settings.outbox.enabled else []
+                rights.check(report, conn, settings, mappings, role)
                 usable = database.check_schema(report, conn, settings) and not report.has_error("rights")
-                if mapping:
-                    outbox_topics = outbox.check(report, conn, settings, mapping, role, usable=usable)
+                for own, mapping in mappings:
+                    with tenants.contained(report, conn, own):
+                        outbox_topics += outbox.check(report, conn, own, mapping, role, usable=usable)
+                if usable and settings.outbox.enabled:
+                    tenants.check_emit(report, conn, settings)
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
     except ConfigError as error:
@@ -57,6 +62,15 @@ def examine(settings: Settings, role: str | None = None) -> Report:
     # Every other fix comes first, since migrate builds on the table and the settings as they then are.
     report.findings.sort(key=lambda finding: (finding.level != "error", finding.fix == MIGRATE))
     return report
+
+
+def _mappings(report: Report, conn: Connection, settings: Settings) -> list[tuple[Settings, Mapping]]:
+    """Each outbox that fits the settings, with its own."""
+    found = []
+    for own in tenants.each_settings(report, conn, settings):
+        with tenants.contained(report, conn, own):
+            found += [(own, mapping)] if (mapping := outbox.check_table(report, conn, own)) else []
+    return found
 
 
 def _check_variables(report: Report, settings: Settings) -> None:

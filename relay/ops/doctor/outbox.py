@@ -1,7 +1,6 @@
 """Checks the outbox table: its mapping, its index and the sequence of its order column."""
 
 import re
-import shlex
 
 import psycopg
 from psycopg import sql
@@ -19,6 +18,7 @@ from relay.outbox.store.history import History
 from relay.outbox.store.mapping import ORDER_COLUMN, Mapping, describes_own_table, map_outbox
 from relay.outbox.store.row_security import find_restriction
 from relay.outbox.store.setup import outbox_steps
+from relay.outbox.store.tables import command_for
 from relay.postgres.catalog import find_table, index_is_valid
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import schema_of
@@ -117,7 +117,7 @@ def _check_event_ids(report: Report, conn: Connection, mapping: Mapping) -> None
         return
     problem = (
         f"The event ids in {column.name!r} come from a sequence. After a restore from a backup, or beside another "
-        "service that counts from 1, new events get ids that a sink has seen, and it drops them as repeats. "
+        "service or tenant that counts from 1, new events get ids that a sink has seen, and it drops them as repeats. "
         'Until that is fixed, set sinks.NAME.on_id_collision = "park" in each sink that reads them. '
     )
     added = table.columns.get(_EVENT_ID_COLUMN)
@@ -189,11 +189,11 @@ def _check_publishing(report: Report, conn: Connection, settings: Settings, mapp
             return
         outbox = open_store(conn, settings)
         if outbox.sequence_went_back():
-            restart = Fix("shell", shlex.join(["relay", *RESTART]))
+            restart = Fix("shell", command_for(outbox, RESTART))
             report.add("error", "sequence", f"In {mapping.name}, {SEQUENCE_WENT_BACK}:", restart)
         transactions.check_owner(report, outbox)
         if lost := deletes.Deletes(outbox).count():
-            clear = Fix("shell", shlex.join(["relay", *deletes.CLEAR]))
+            clear = Fix("shell", command_for(outbox, deletes.CLEAR))
             report.add("warning", "table", f"In {mapping.name}, {deletes.explain(lost)}.", clear)
         outbox.check_writable()
     except ConfigError as error:

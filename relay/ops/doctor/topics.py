@@ -34,6 +34,11 @@ class OutboxTopics:
     largest_payloads: dict[str, int] = field(default_factory=dict)
     pins: dict[str, PinRow] = field(default_factory=dict)
 
+    def __add__(self, other: "OutboxTopics") -> "OutboxTopics":
+        own = self.largest_payloads
+        largest = {topic: max(size, own.get(topic, 0)) for topic, size in other.largest_payloads.items()}
+        return OutboxTopics(own | largest, self.pins | other.pins)
+
 
 @dataclass(frozen=True)
 class Topic:

@@ -1,6 +1,5 @@
 """Checks what `outbox.transactional` needs: the outbox's state, the brokers' settings, and rights in Kafka."""
 
-import shlex
 from collections.abc import Collection, Mapping
 from contextlib import closing
 
@@ -19,6 +18,7 @@ from relay.outbox.delivery.transactional_producer import transaction_timeout
 from relay.outbox.delivery.trial import TrialProducer
 from relay.outbox.store import Store
 from relay.outbox.store.base import find_mode
+from relay.outbox.store.tables import command_for
 from relay.postgres.connection import Connection
 
 _CHECK = "transactions"
@@ -56,7 +56,7 @@ def check_setting(report: Report, conn: Connection, settings: Settings, outbox: 
 def check_owner(report: Report, outbox: Store) -> None:
     if (owner := read_owner(outbox)) and owner.stopped:
         problem = f"{outbox.name} is not being published: {owner.stopped}. This previews the way out:"
-        report.add("error", _CHECK, problem, Fix("shell", shlex.join(["relay", *RESET])))
+        report.add("error", _CHECK, problem, Fix("shell", command_for(outbox, RESET)))
 
 
 def check_kafka(report: Report, cluster: Cluster, settings: Settings, written: Collection[str]) -> None:

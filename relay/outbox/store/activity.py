@@ -95,10 +95,12 @@ class Activity:
         return self._last_ids
 
 
-def require_unlocked(conn: Connection, settings: Settings, table: OutboxTable) -> None:
+def require_unlocked(
+    conn: Connection, settings: Settings, table: OutboxTable, patience: float = _BRIEF_LOCK
+) -> None:
     """Raises LockNotAvailable if the table's schema is being changed."""
     with (
         suppress(psycopg.ProgrammingError),
-        conn.atomic(opening(settings.database.timeout, lock=_BRIEF_LOCK)),
+        conn.atomic(opening(settings.database.timeout, lock=patience)),
     ):
         conn.run(Queries(_FILE, table=sql.Identifier(table.schema, table.table))["touch"])
