@@ -22,6 +22,7 @@ _COMMANDS = {
     "status": "status:status",
     "doctor": "doctor:doctor",
     "parked": "parked:parked",
+    "scheduled": "scheduled:scheduled",
     "offsets": "offsets:offsets",
     "topic": "topic:topic",
     "transactions": "transactions:transactions",

@@ -8,7 +8,16 @@ from typing import Any, BinaryIO
 import click
 
 from relay.cli.common import load_settings
-from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
+from relay.cli.output import (
+    execute_option,
+    json_option,
+    one_line,
+    say,
+    say_json,
+    say_preview,
+    say_table,
+    span,
+)
 from relay.config import limits
 from relay.errors import RelayError
 from relay.ops.parked import Entry, Parked
@@ -83,8 +92,10 @@ def show(as_json: bool, **selection: Any) -> None:
     for fields in whole:
         content = fields.pop("content")
         assert content is None or isinstance(content, dict)
-        lines = [_line(f"{name}: {value}") for name, value in fields.items() if value is not None]
-        lines += [_line(f"  {name}: {value}") for name, value in (content or {}).items() if value is not None]
+        lines = [one_line(f"{name}: {value}") for name, value in fields.items() if value is not None]
+        lines += [
+            one_line(f"  {name}: {value}") for name, value in (content or {}).items() if value is not None
+        ]
         say("\n".join(lines) + "\n")
 
 
@@ -98,7 +109,7 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
             for entry in entries:
                 if entry.state == "held" and entry.fix and entry.blocked_by not in selection["ids"]:
                     raise RelayError(
-                        _line(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
+                        one_line(f"{entry.event_id} is only held. Retry the event before it: {entry.fix}")
                     )
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
@@ -139,13 +150,6 @@ def _filtered(selection: dict[str, Any]) -> bool:
     return any(value not in (None, False, ()) for name, value in selection.items() if name != "everything")
 
 
-def _line(text: str) -> str:
-    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _chosen(entries: list[Entry], selection: dict[str, Any]) -> list[Entry]:
     return entries if selection["ids"] else [entry for entry in entries if entry.blocks]
 
@@ -164,7 +168,7 @@ def _print(entries: list[Entry]) -> None:
         )
         for e in entries[:_SHOWN]
     ]
-    cells = [[_line(cell or "") for cell in row] for row in rows]
+    cells = [[one_line(cell or "") for cell in row] for row in rows]
     say_table(["State", "In", "Topic", "Aggregate", "Event", "For", "Why"], cells)
     if len(entries) > _SHOWN:
         say(f"And {len(entries) - _SHOWN} more. --json lists them all.")

@@ -18,6 +18,7 @@ from relay.cli.databases import main_database
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster
+from relay.maintenance.scheduled import MOST_COUNTED
 from relay.ops.findings import StatusFinding, findings
 from relay.ops.status import Status, read_status
 from relay.outbox.store.deletes import Deletes
@@ -122,6 +123,18 @@ def _tables(now: Status) -> Iterator[RenderableType]:
                 ["Owner", "Since", "Alive"],
                 [(owner.publisher or "none yet", owner.since, "yes" if owner.alive else "no")],
             )
+    if now.scheduled:
+        worst = sorted(now.scheduled, key=lambda each: -each.overdue_age)[:_SHOWN]
+        yield table(
+            ["Outbox", "Scheduled", "Next due", "Overdue", "Oldest", "Failed"],
+            [
+                (
+                    *(s.outbox, _bounded(s.waiting), s.next_due),
+                    *(_bounded(s.overdue), _age(s.overdue_age, s.overdue), _bounded(s.failed)),
+                )
+                for s in worst
+            ],
+        )
     if now.pins:
         pins = sorted(now.pins, key=lambda pin: not (pin.mismatch or pin.paused))
         rows = [
@@ -155,6 +168,10 @@ def _tables(now: Status) -> Iterator[RenderableType]:
 
 def _count(value: int | None) -> str:
     return "?" if value is None else f"{value:,}"
+
+
+def _bounded(value: int) -> str:
+    return _count(value) + "+" * (value >= MOST_COUNTED)
 
 
 def _age(seconds: float | None, events: int | None) -> str:

@@ -62,14 +62,19 @@ def trace(
 
 def _report(found: Trace) -> None:
     sinks = list(dict.fromkeys(status.where for event in found.events for status in event.sinks))
-    for topic, aggregate in dict.fromkeys((event.topic, event.aggregate_id) for event in found.events):
-        events = [e for e in found.events if (e.topic, e.aggregate_id) == (topic, aggregate)]
+    written = [event for event in found.events if not event.due]
+    for topic, aggregate in dict.fromkeys((event.topic, event.aggregate_id) for event in written):
+        events = [e for e in written if (e.topic, e.aggregate_id) == (topic, aggregate)]
         rows = [_row(event, sinks) for event in events]
         headings = ["Sequence", "Event", "Type", "Created", "Outbox", "Partition@offset", *sinks]
         say_table(headings, rows, f"{aggregate or 'No aggregate'} in {topic}")
         for event in events:
             if event.decoded:
                 say(" ".join(f"{event.event_id}: {event.decoded}".splitlines()))
+        say("")
+    if waiting := [event for event in found.events if event.due]:
+        rows = [[e.due, e.event_id, e.event_type, e.aggregate_id, _state(e.outbox, e)] for e in waiting]
+        say_table(["Due", "Event", "Type", "Aggregate", "State"], rows, "Scheduled")
         say("")
     if not found.events:
         say(f"No event or aggregate {found.term} was found. Name other databases with --with.")
@@ -79,7 +84,7 @@ def _report(found: Trace) -> None:
     if found.events and not (blockers or found.unreached):
         say(
             "Nothing blocks it."
-            if sinks
+            if sinks or not written
             else "Nothing blocks it. Name a sink's database with --with to see more."
         )
     for note in found.notes:

@@ -3,12 +3,15 @@
 The move itself is the SQL function `move_scheduled`, of migration 0010.
 """
 
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from datetime import datetime
-from threading import Event
+from threading import Event, Lock
 from typing import Any, NamedTuple
 
 import psycopg
+import structlog
 from psycopg import sql
 from psycopg.rows import tuple_row
 
@@ -19,9 +22,18 @@ from relay.postgres.link import CheckedLink
 from relay.postgres.locks import lock_seed
 from relay.postgres.migrations import require_migrated
 from relay.postgres.queries import fragment, verbatim
+from relay.runtime import metrics
 from relay.runtime.loop import Loop
 
-_POLL_INTERVAL = 0.2
+log = structlog.get_logger()
+
+MOST_COUNTED = 10_000
+
+# The loop wakes for the next event that it knows of, so this delays only one that is scheduled at shorter notice.
+_POLL_INTERVAL = 0.4
+_SHORTEST_PAUSE = 0.02
+_MEASURE_INTERVAL = 5.0
+_DRAIN_PATIENCE = 5.0
 
 
 class Move(NamedTuple):
@@ -32,6 +44,15 @@ class Move(NamedTuple):
     seconds_late: float
     earlier_attempts: int
     error: str | None
+
+
+class Overdue(NamedTuple):
+    """One outbox's events that should have moved by now. `error` is that of the oldest failed one."""
+
+    events: int = 0
+    age: float = 0.0
+    failed: int = 0
+    error: str | None = None
 
 
 class Mover:
@@ -46,6 +67,13 @@ class Mover:
     def next_due(self, outboxes: Collection[str], as_of: datetime | None = None) -> dict[str, float]:
         """The seconds until each outbox's next event or retry, soonest first. Those with none are left out."""
         return dict(self._run("next_due", outboxes=list(outboxes), as_of=as_of))
+
+    def overdue(self, outboxes: Collection[str], grace: float = 1.0) -> dict[str, Overdue]:
+        """Counts the events that failed, or were due `grace` seconds ago. Outboxes with none are left out."""
+        rows = (
+            self._run("overdue", outboxes=list(outboxes), grace=grace, most=MOST_COUNTED) if outboxes else []
+        )
+        return {name: Overdue(*figures) for name, *figures in rows}
 
     def move_batch(self, outbox: str, as_of: datetime | None = None) -> list[Move]:
         """Tries up to 60 events. It leaves those whose aggregate another transaction has locked."""
@@ -71,9 +99,13 @@ class Mover:
             if self._timeout is None:
                 return cursor.execute(statement).fetchall()
             begin = verbatim(opening(self._timeout, index_plans=True).decode())
-            cursor.execute(
-                fragment("maintenance/scheduled", "whole_transaction", begin=begin, statement=statement)
-            )
+            whole = fragment("maintenance/scheduled", "whole_transaction", begin=begin, statement=statement)
+            try:
+                cursor.execute(whole)
+            except psycopg.Error:
+                with suppress(psycopg.Error):
+                    cursor.execute("ROLLBACK")
+                raise
             rows: list[Any] = []
             while cursor.nextset():
                 rows = cursor.fetchall() if cursor.description else rows
@@ -86,36 +118,91 @@ def _made_progress(batch: list[Move]) -> bool:
 
 
 class ScheduledService:
-    """The loop that moves due events. It runs beside a publisher."""
+    """The loop that moves due events beside a publisher. A lock lets a drain share its connection.
+
+    `outboxes` returns the name of each outbox to serve, with its label in the metrics. The default is outbox.table.
+    """
 
     name = "scheduled-events"
     linger = 0.0
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self.stopping = settings, Event()
+    def __init__(self, settings: Settings, outboxes: Callable[[], Mapping[str, str]] | None = None) -> None:
+        self._settings, self._outboxes = settings, outboxes
+        self.stopping, self._lock = Event(), Lock()
         self.loops: list[Loop] = [self]
         self._link = CheckedLink(settings.database, self._open)
+        self._own: dict[str, str] = {}
+        self._next_measure = 0.0
+        self._stalled_since: float | None = None
+        if outboxes is None:
+            metrics.start_scheduled(settings.outbox.table)
 
-    def _open(self, conn: Connection) -> tuple[Mover, list[str]]:
+    def _open(self, conn: Connection) -> Mover:
         database = self._settings.database
         require_migrated(conn, database)
-        mover = Mover(conn, database.schema_name, timeout=database.timeout / 4)
-        return mover, [map_outbox(conn, self._settings).name]
+        if self._outboxes is None:
+            self._own = {map_outbox(conn, self._settings).name: self._settings.outbox.table}
+        return Mover(conn, database.schema_name, timeout=database.timeout / 4)
+
+    def _labels(self) -> Mapping[str, str]:
+        return self._outboxes() if self._outboxes else self._own
 
     def step(self) -> float:
-        mover, outboxes = self._link.open()
-        pause = _POLL_INTERVAL
-        for outbox, seconds in mover.next_due(outboxes).items():
-            if seconds > 0:
-                return min(pause, seconds)
-            if _made_progress(mover.move_batch(outbox)):
-                pause = 0.0
-        return pause
+        """Moves one batch for each outbox that has something due, so that none waits for another's backlog."""
+        with self._lock:
+            mover, labels, pause = self._link.open(), self._labels(), _POLL_INTERVAL
+            next_due = mover.next_due(labels)
+            for outbox, seconds in next_due.items():
+                if seconds > 0 or self.stopping.is_set():
+                    pause = min(pause, max(seconds, _SHORTEST_PAUSE))
+                    break
+                batch = mover.move_batch(outbox)
+                _report(labels[outbox], batch)
+                if _made_progress(batch):
+                    pause, self._stalled_since = 0.0, None
+            if time.monotonic() >= self._next_measure:
+                _set_gauges(labels, mover.overdue(next_due))
+                self._next_measure = time.monotonic() + _MEASURE_INTERVAL
+            return pause
 
     def leftovers(self) -> list[str] | None:
-        return []
+        """A drain waits for the events that are due, and gives up on those that do not move."""
+        with self._lock:
+            late = self._link.open().overdue(self._labels(), grace=0)
+            if not late:
+                self._stalled_since = None
+                return []
+            self._stalled_since = self._stalled_since or time.monotonic()
+            if time.monotonic() - self._stalled_since < _DRAIN_PATIENCE:
+                return None
+        return [
+            f"{outbox}: {each.events} scheduled event(s) are overdue: {each.error or 'a transaction holds them up'}"
+            for outbox, each in late.items()
+        ]
 
     def close(self) -> None:
-        self._link.close()
+        with self._lock:
+            self._link.close()
 
     recover = close
+
+
+def _report(label: str, batch: list[Move]) -> None:
+    metrics.SCHEDULED_LATENESS.observe(label, [move.seconds_late for move in batch if move.error is None])
+    for move in batch:
+        # The error is left out, since PostgreSQL may quote the event's values in it.
+        if move.error is not None and not move.earlier_attempts:
+            fix = "relay scheduled list --overdue"
+            log.warning("scheduled_event_failed", outbox=move.outbox, event_id=move.event_id, fix=fix)
+
+
+def _set_gauges(labels: Mapping[str, str], late: Mapping[str, Overdue]) -> None:
+    """Outboxes may share a label."""
+    by_label: dict[str, list[Overdue]] = {label: [Overdue()] for label in labels.values()}
+    for outbox, each in late.items():
+        by_label[labels[outbox]].append(each)
+    for label, figures in by_label.items():
+        metrics.start_scheduled(label)
+        metrics.SCHEDULED_OVERDUE.labels(label).set(sum(each.events for each in figures))
+        metrics.SCHEDULED_FAILED.labels(label).set(sum(each.failed for each in figures))
+        metrics.SCHEDULED_AGE.labels(label).set(max(each.age for each in figures))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from relay.ops.database import RelayDatabase
+from relay.ops.scheduled import ScheduleStatus
 from relay.ops.skipped import explain_skipped
 from relay.ops.status import SinkStatus, Status, StoppedAggregates
 from relay.outbox.owner import RESET
@@ -49,6 +50,8 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
     for stop in status.stops:
         if stop.state != "locked" or stop.age > max_age:
             yield _of_stop(db, stop)
+    for schedule in status.scheduled:
+        yield from _of_schedule(db, schedule, max_age)
     for pin in status.pins:
         if pin.mismatch:
             why = f"it has {pin.partitions} partitions, and the publisher keeps to the first {pin.pinned}"
@@ -69,6 +72,19 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
         if saga.overdue:
             why = f"{saga.overdue:,} are overdue: no sink with sagas = true runs, or it is behind"
             yield StatusFinding("overdue_saga", f"saga {saga.name}", why, db.command("run"))
+
+
+NOT_MOVED = "no publisher runs, it is behind, or an open transaction has locked the aggregate"
+
+
+def _of_schedule(db: RelayDatabase, schedule: ScheduleStatus, max_age: float) -> Iterator[StatusFinding]:
+    subject, fix = f"outbox {schedule.outbox}", db.command("scheduled", "list", "--overdue")
+    if schedule.failed:
+        why = f"{schedule.failed:,} scheduled event(s) could not be inserted. The oldest: {schedule.error}"
+        yield StatusFinding("failed_scheduled", subject, why, fix)
+    elif schedule.overdue_age > max_age:
+        why = f"{schedule.overdue:,} scheduled event(s) are up to {schedule.overdue_age:,.0f} s overdue: {NOT_MOVED}"
+        yield StatusFinding("overdue_scheduled", subject, why, fix)
 
 
 def _of_stop(db: RelayDatabase, stop: StoppedAggregates) -> StatusFinding:

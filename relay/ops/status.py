@@ -12,6 +12,7 @@ from relay.kafka.groups import members_of
 from relay.kafka.scanner import scan
 from relay.maintenance.database import KnownSink, configured_sinks
 from relay.ops.database import RelayDatabase
+from relay.ops.scheduled import ScheduleStatus, read_schedules
 from relay.ops.skipped import Skipped, read_skipped
 from relay.ops.transactions import OwnerStatus, owner_status
 from relay.ops.unreachable import Unreachable, noting_unreachable
@@ -121,6 +122,7 @@ class Status:
     outbox: OutboxStatus | None = None
     other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
     stops: list[StoppedAggregates] = field(default_factory=list)
+    scheduled: list[ScheduleStatus] = field(default_factory=list)
     pins: list[PinStatus] = field(default_factory=list)
     sinks: list[SinkStatus] = field(default_factory=list)
     sagas: list[SagaStatus] = field(default_factory=list)
@@ -139,6 +141,7 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
         with noting_unreachable("database", status.unreached):
             _read_holds(db, status, max_age)
             status.other_outboxes = db.outbox_names()
+            status.scheduled = read_schedules(db)
     if not status.unreached:
         with noting_unreachable("outbox", status.unreached):
             if outbox := _read_outbox(db):

@@ -16,9 +16,10 @@ from relay.kafka.groups import members_of
 from relay.kafka.partitioner import java_partition
 from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
-from relay.ops.findings import LOCKED_FIX, gap_command, start_command, waiting_fix
+from relay.ops.findings import LOCKED_FIX, NOT_MOVED, gap_command, start_command, waiting_fix
 from relay.ops.parked import Parked
 from relay.ops.records import CLOCK_SLACK, as_read_by, decoded_payload, scan_events, unwrapped_key
+from relay.ops.scheduled import ScheduledEvent, find_scheduled
 from relay.ops.sink_lookup import find_in_sink, ids_of_aggregate
 from relay.ops.traced_event import Blocker, EventStatus, RecordPosition, TracedEvent
 from relay.ops.unreachable import Unreachable, noting_unreachable
@@ -76,7 +77,28 @@ class Tracer:
         self._searched_whole = False
 
     def run(self) -> Trace:
-        """Searches outboxes, topics and sinks in that order, so an event that moves meanwhile is still found."""
+        """Searches schedules, outboxes, topics and sinks in turn, so an event that moves meanwhile is still found."""
+        trace, waiting = self._trace, []
+        for db in self._databases:
+            with noting_unreachable(db.name, trace.unreached):
+                waiting += self._from_schedule(db)
+        if not any(event.event_id == self._term and not event.blockers for event in waiting):
+            self._follow()
+        trace.events += [e for e in waiting if e.blockers or e.event_id not in self._events]
+        return trace
+
+    def _from_schedule(self, db: RelayDatabase) -> list[TracedEvent]:
+        found: dict[int, ScheduledEvent] = {}
+        for column in ("event_id", "schedule_key", "aggregate_id"):
+            found |= {
+                event.id: event for event in find_scheduled(db, self._limit + 1, {column: [self._term]})
+            }
+        if len(found) > self._limit:
+            self._trace.notes.append(f"Only the next {self._limit} scheduled events are shown.")
+        soonest = sorted(found.values(), key=lambda event: (event.due, event.id))[: self._limit]
+        return [_as_traced(db, event) for event in soonest]
+
+    def _follow(self) -> None:
         trace = self._trace
         for db in self._databases:
             with noting_unreachable(db.name, trace.unreached):
@@ -99,7 +121,6 @@ class Tracer:
                 self._at_sink(db, sink)
         for event in trace.events:
             self._check_publication(event)
-        return trace
 
     def _from_outbox(self, db: RelayDatabase, outbox: Store) -> None:
         if convert := key_converter(db.settings.outbox, outbox.mapping.columns):
@@ -301,6 +322,21 @@ class Tracer:
             why = "it is marked published, and Kafka does not have it: it has expired, or was lost or never sent"
             fix = self._sources[event.event_id].command("replay", event.event_id)
             event.blockers.append(Blocker(f"topic {event.topic}", why, fix))
+
+
+def _as_traced(db: RelayDatabase, found: ScheduledEvent) -> TracedEvent:
+    status = EventStatus(db.name, f"outbox {found.outbox}", found.state, detail=found.error)
+    event = TracedEvent(
+        found.event_id or "", found.event_type, found.aggregate_id, found.topic, outbox=status, due=found.due
+    )
+    if found.state != "scheduled":
+        why = (
+            f"a scheduled event could not be inserted: {found.error}"
+            if found.error
+            else f"a scheduled event is overdue: {NOT_MOVED}"
+        )
+        event.blockers.append(Blocker(status.where, why, db.command("scheduled", "list", "--overdue")))
+    return event
 
 
 def _hold_in_outbox(

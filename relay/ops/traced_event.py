@@ -53,6 +53,7 @@ class TracedEvent:
     sinks: list[EventStatus] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
     decoded: str | None = None  # the start of its payload, if the record has it in another form than JSON
+    due: datetime | None = None  # while it is scheduled
 
     def sort_key(self) -> tuple[float, ...]:
         """Sorts by outbox order where it is known, else by topic order. An event with neither comes first."""

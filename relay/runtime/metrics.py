@@ -90,6 +90,11 @@ FENCED = Counter("relay_outbox_fenced_total", "Times that this owner was fenced 
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
 PUBLISH_BATCH = Histogram("relay_outbox_batch_events", "Events in a published batch.", "outbox", _EVENTS)
 
+SCHEDULED_OVERDUE = Gauge("relay_scheduled_overdue_events", "Scheduled events that are late.", ["outbox"])
+SCHEDULED_AGE = Gauge("relay_scheduled_oldest_overdue_age_seconds", "How late the oldest is.", ["outbox"])
+SCHEDULED_FAILED = Gauge("relay_scheduled_failed_events", "Those that the outbox did not take.", ["outbox"])
+SCHEDULED_LATENESS = Histogram("relay_scheduled_lateness_seconds", "From due to the outbox.", "outbox")
+
 APPLIED = _sink_counter("applied", "New events stored or handled.")
 DUPLICATES = _sink_counter("duplicates", "Repeats dropped.")
 FILTERED = _sink_counter("filtered", "Events passed over by the filter on event type.")
@@ -147,6 +152,12 @@ def start_outbox(outbox: str) -> None:
     for histogram in (PUBLISH_TIME, PUBLISH_BATCH):
         histogram.observe(outbox, [])
     set_holds("outbox", outbox, 0, 0, 0)
+
+
+def start_scheduled(outbox: str) -> None:
+    for metric in (SCHEDULED_OVERDUE, SCHEDULED_AGE, SCHEDULED_FAILED):
+        metric.labels(outbox)
+    SCHEDULED_LATENESS.observe(outbox, [])
 
 
 def start_sink(sink: str) -> None:

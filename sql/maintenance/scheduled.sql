@@ -23,3 +23,16 @@ SELECT NOT has_any_column_privilege({schema}.outbox_table({outbox}), 'INSERT') A
 SET CONSTRAINTS ALL IMMEDIATE;
 {statement};
 COMMIT;
+
+-- name: overdue
+-- An event that was scheduled for the past is late only since it was scheduled.
+SELECT name, count(*), max(date_part('epoch', now() - greatest(due, scheduled_at))), count(error),
+       (array_agg(error ORDER BY due) FILTER (WHERE error IS NOT NULL))[1]
+FROM unnest({outboxes}::text[]) AS name, LATERAL (
+    (SELECT due, scheduled_at, error FROM {schema}.scheduled_events
+     WHERE outbox = name AND retry_at IS NULL AND due <= now() - {grace} * interval '1 s' ORDER BY due LIMIT {most})
+    UNION ALL
+    (SELECT due, scheduled_at, error FROM {schema}.scheduled_events
+     WHERE outbox = name AND retry_at IS NOT NULL ORDER BY retry_at LIMIT {most})
+) AS late
+GROUP BY name;

@@ -170,6 +170,21 @@ tests:
               summary: "bad: the offsets of sink view were moved past 7 record(s)."
               runbook_url: docs/runbook.md#relayrecordsskipped
 
+  - name: "RelayScheduledOverdue: not for an event that moves soon after a restart"
+    interval: 1m
+    input_series:
+      - {series: 'relay_scheduled_oldest_overdue_age_seconds{job="stuck",instance="a",outbox="outbox"}', values: 0 0 120x10}
+      - {series: 'relay_scheduled_oldest_overdue_age_seconds{job="restart",instance="a",outbox="outbox"}', values: 0 0 900 0x9}
+    alert_rule_test:
+      - {alertname: RelayScheduledOverdue, eval_time: 2m, exp_alerts: []}
+      - alertname: RelayScheduledOverdue
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stuck, outbox: outbox}
+            exp_annotations:
+              summary: "stuck: a scheduled event of outbox is 2m 0s overdue."
+              runbook_url: docs/runbook.md#relayscheduledoverdue
+
   - name: "RelayCallsBehind: not for a burst that is worked off"
     interval: 1m
     input_series:

@@ -26,6 +26,10 @@ PANEL_QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel
 OVERLAYS = {each["name"]: each["expr"] for each in BOARD["annotations"]["list"]}
 # Each needs a table, a group or a handler of its own, and is moved by the test of what it reports.
 MOVED_ELSEWHERE = {
+    "relay_scheduled_overdue_events",
+    "relay_scheduled_oldest_overdue_age_seconds",
+    "relay_scheduled_failed_events",
+    "relay_scheduled_lateness_seconds",
     "relay_sink_queued_calls",
     "relay_sink_oldest_queued_call_age_seconds",
     "relay_sink_call_seconds",

@@ -15,6 +15,16 @@ groups:
           summary: "{{ $labels.job }}: an event has been in {{ $labels.outbox }} for {{ $value | humanizeDuration }}."
           runbook_url: docs/runbook.md#relayoutboxbehind
 
+      - alert: RelayScheduledOverdue
+        expr: |
+          max by (namespace, job, outbox) (relay_scheduled_oldest_overdue_age_seconds{job!=""})
+            > 60 # publish objective
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: a scheduled event of {{ $labels.outbox }} is {{ $value | humanizeDuration }} overdue."
+          runbook_url: docs/runbook.md#relayscheduledoverdue
+
       - alert: RelaySinkBehind
         expr: |
           max by (namespace, job, sink) (relay_sink_oldest_record_age_seconds{job!=""})

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from psycopg import sql
+from psycopg import errors, sql
 
 from relay.config import Settings
 from relay.errors import ConfigError, RelayError
@@ -13,6 +13,7 @@ from relay.outbox.store import store_for
 from relay.outbox.store.mapping import Mapping
 from relay.postgres.catalog import Table, find_table
 from relay.postgres.connection import Connection
+from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries, commas, compose, fragment
 from relay.postgres.rights import ALL, Right, rights_on
 
@@ -33,7 +34,7 @@ def check(
         raise RelayError(f"There is no role {role!r}.", fix="Create it first: CREATE ROLE ... LOGIN.")
     [(_, own, _, _)] = conn.run(_DOCTOR["server"])
     role = role or own
-    needed = [*(store_for(conn, settings, mapping).rights() if mapping else ()), *_of_sinks(conn, settings)]
+    needed = [*(_of_publisher(conn, settings, mapping, role) if mapping else ()), *_of_sinks(conn, settings)]
     grants = [
         _grant(compose("USAGE"), "SCHEMA ", sql.Identifier(schema), role)
         for schema in dict.fromkeys([settings.database.schema_name, *(right.schema for right in needed)])
@@ -58,6 +59,17 @@ def check(
 def _grant(privileges: sql.Composable, kind: str, name: sql.Identifier, role: str) -> str:
     parts = {"privileges": privileges, "kind": compose(kind), "object": name, "role": sql.Identifier(role)}
     return fragment("ops/doctor", "grant", **parts).as_string() + ";"
+
+
+def _of_publisher(conn: Connection, settings: Settings, mapping: Mapping, role: str) -> Iterator[Right]:
+    yield from store_for(conn, settings, mapping).rights()
+    yield from rights_on(settings.database.schema_name, {"scheduled_events": "SELECT UPDATE DELETE"})
+    query = Queries("ops/scheduled", schema=schema_of(settings.database))["inserts_itself"]
+    # A schema that is not migrated, or cannot be read, has a finding of its own.
+    unreadable = errors.UndefinedTable, errors.InvalidSchemaName, errors.InsufficientPrivilege
+    with suppress(*unreadable), conn.transaction():
+        if conn.value(query, outbox=mapping.name, oid=mapping.table.oid, role=role):
+            yield from _to_write(conn, mapping.table, "INSERT")
 
 
 def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
