@@ -165,17 +165,20 @@ BEGIN
         (SELECT ctid, id, aggregate_id, refused, attempts FROM {schema}.scheduled_events
          WHERE outbox = of_outbox AND retry_at <= latest ORDER BY retry_at)
     LOOP
-        CONTINUE WHEN candidate.aggregate_id = ANY (busy);
-        CONTINUE WHEN NOT candidate.refused AND candidate.id <> (
+        -- busy is only a shortcut past the later events of an aggregate that was just found to be stopped.
+        CONTINUE WHEN candidate.attempts = 0 AND candidate.aggregate_id = ANY (busy);
+        IF NOT candidate.refused AND candidate.id <> (
             SELECT id FROM {schema}.scheduled_events
             WHERE outbox = of_outbox AND aggregate_id = candidate.aggregate_id AND NOT refused ORDER BY due, id LIMIT 1
-        );
+        ) THEN
+            busy := candidate.aggregate_id || busy[:15];
+            CONTINUE;
+        END IF;
         -- The row may have been replaced or tried since it was read. The sum keeps the planner to the ctid.
         SELECT * INTO event FROM {schema}.scheduled_events s
         WHERE s.ctid = candidate.ctid AND id + 0 = candidate.id AND attempts = candidate.attempts
         FOR UPDATE SKIP LOCKED;
         IF event.id IS NULL OR NOT pg_try_advisory_xact_lock(hashtextextended(event.aggregate_id, lock_seed)) THEN
-            -- Only a shortcut: the aggregate's later events would find that they are not its first.
             busy := candidate.aggregate_id || busy[:15];
             CONTINUE;
         END IF;
