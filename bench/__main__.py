@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, calls, cursor, footprint, formats, latency, scheduled, sinks, tenants
+from bench import backlog, calls, cursor, footprint, formats, latency, scheduled, sinks, tenants, triage
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -18,6 +18,7 @@ OWN_TARGETS = {
     "tenants": tenants.many_outboxes,
     "avro": formats.avro,
     "parking": sinks.parking,
+    "triage": triage.causes,
     "large-events": sinks.large_events,
     "held": latency.held_rows,
     "snapshot": latency.open_snapshot,

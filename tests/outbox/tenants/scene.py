@@ -77,5 +77,6 @@ class Tenants:
 
     def connections(self):
         return self.database.value(
-            "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'"
+            "SELECT count(*) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND application_name = 'outbox-relay'"
         )
