@@ -36,7 +36,7 @@ _MEASURE_INTERVAL = 5.0
 _DRAIN_PATIENCE = 5.0
 
 
-class Move(NamedTuple):
+class AttemptedMove(NamedTuple):
     """One attempt to move an event. It succeeded if `error` is None."""
 
     outbox: str
@@ -75,16 +75,16 @@ class Mover:
         )
         return {name: Overdue(*figures) for name, *figures in rows}
 
-    def move_batch(self, outbox: str, as_of: datetime | None = None) -> list[Move]:
+    def move_batch(self, outbox: str, as_of: datetime | None = None) -> list[AttemptedMove]:
         """Tries up to 60 events. It leaves those whose aggregate another transaction has locked."""
         as_owner = as_of is None and self._run("needs_owner", outbox=outbox)[0][0]
         query = "move_as_owner" if as_owner else "move"
         rows = self._run(query, outbox=outbox, lock_seed=lock_seed(outbox), as_of=as_of)
-        return [Move(outbox, *row) for row in rows]
+        return [AttemptedMove(outbox, *row) for row in rows]
 
-    def move_all(self, outboxes: Collection[str], as_of: datetime | None = None) -> list[Move]:
+    def move_all(self, outboxes: Collection[str], as_of: datetime | None = None) -> list[AttemptedMove]:
         """Moves batches until nothing more that is due can move."""
-        moves: list[Move] = []
+        moves: list[AttemptedMove] = []
         for outbox, seconds in self.next_due(outboxes, as_of).items():
             while seconds <= 0:
                 moves += (batch := self.move_batch(outbox, as_of))
@@ -112,7 +112,7 @@ class Mover:
             return rows
 
 
-def _made_progress(batch: list[Move]) -> bool:
+def _made_progress(batch: list[AttemptedMove]) -> bool:
     """Whether to go on at once. Retries that fail again are no reason to."""
     return any(move.error is None or not move.earlier_attempts for move in batch)
 
@@ -187,7 +187,7 @@ class ScheduledService:
     recover = close
 
 
-def _report(label: str, batch: list[Move]) -> None:
+def _report(label: str, batch: list[AttemptedMove]) -> None:
     metrics.SCHEDULED_LATENESS.observe(label, [move.seconds_late for move in batch if move.error is None])
     for move in batch:
         # The error is left out, since PostgreSQL may quote the event's values in it.

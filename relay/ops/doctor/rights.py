@@ -28,13 +28,19 @@ _ORCHESTRATOR = {"outboxes": "SELECT", "saga_instance": "SELECT UPDATE", "saga_s
 
 
 def check(
-    report: Report, conn: Connection, settings: Settings, mapping: Mapping | None, role: str | None
+    report: Report,
+    conn: Connection,
+    settings: Settings,
+    outboxes: list[tuple[Settings, Mapping]],
+    role: str | None,
 ) -> None:
+    """`outboxes` has each outbox that the settings describe, with its own settings."""
     if role and not conn.value(_DOCTOR["role_exists"], role=role):
         raise RelayError(f"There is no role {role!r}.", fix="Create it first: CREATE ROLE ... LOGIN.")
     [(_, own, _, _)] = conn.run(_DOCTOR["server"])
     role = role or own
-    needed = [*(_of_publisher(conn, settings, mapping, role) if mapping else ()), *_of_sinks(conn, settings)]
+    needed = [right for outbox in outboxes for right in _of_publisher(conn, *outbox, role)]
+    needed += _of_sinks(conn, settings)
     grants = [
         _grant(compose("USAGE"), "SCHEMA ", sql.Identifier(schema), role)
         for schema in dict.fromkeys([settings.database.schema_name, *(right.schema for right in needed)])

@@ -76,7 +76,7 @@ def test_an_adopted_table_with_bytes_and_its_own_ids(empty_database, mode):
     database, table = empty_database, '"a.b"."Out%box"'
     database.execute(
         f'CREATE SCHEMA "a.b"; CREATE TABLE {table} '
-        '(n bigserial PRIMARY KEY, who uuid, body bytea, published_at timestamptz)'
+        "(n bigserial PRIMARY KEY, who uuid, body bytea, published_at timestamptz)"
     )
     settings = f"""
         database.schema = "my relay"
