@@ -153,8 +153,8 @@ def _filtered(selection: dict[str, Any]) -> bool:
 
 
 def _retry_of(cause: Cause, selection: dict[str, Any]) -> str | None:
-    """The command that retries what a listing counted under this cause, if that is more than one event."""
-    if cause.count == 1 or selection["ids"]:
+    """The command that retries what a listing counted under this cause, if one command picks just those events."""
+    if cause.count == 1 or selection["ids"] or selection["error"] not in (None, cause.cause):
         return None
     words = ["--outbox"] if selection["outbox"] else []
     for name in ("sink", "topic", "aggregate"):

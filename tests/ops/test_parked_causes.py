@@ -100,6 +100,7 @@ def test_error_is_plain_text_and_combines_with_the_other_selectors(database, par
     assert blocked("--error", "sku", "--topic", "orders") == ["c1"]
     assert blocked("--error", "sku", "--sink", "billing", "--aggregate", "b2") == ["b2"]
     assert blocked("--error", "Key%") == blocked("--error", "Key.*") == blocked("--topic", "order") == []
+    assert "once it is fixed" not in parked("list", "--error", "order-").stdout  # the cause may have others
     assert "--error is empty" in parked("discard", "--error", " ", "--execute", expect=1).stderr
     assert "No parked event matches" in parked("retry", "--error", "sku", "--outbox").stdout
     assert "3 event(s) would move" in parked("discard", "--error", "sku").stdout
