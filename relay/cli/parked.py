@@ -9,7 +9,15 @@ import click
 
 from relay.cli.causes import cause_lines
 from relay.cli.common import load_settings
-from relay.cli.output import execute_option, json_option, say, say_json, say_preview, say_table, span
+from relay.cli.output import (
+    execute_option,
+    json_option,
+    say,
+    say_json,
+    say_preview,
+    say_table,
+    span,
+)
 from relay.config import limits
 from relay.errors import RelayError
 from relay.errors.text import one_line
