@@ -13,6 +13,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from relay.cli.causes import cause_lines
 from relay.cli.common import DurationType
 from relay.cli.databases import main_database
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
@@ -94,6 +95,7 @@ def _public(now: Status, found: list[StatusFinding]) -> dict[str, object]:
 
 def _parts(now: Status, found: list[StatusFinding]) -> Iterator[RenderableType]:
     yield Text(printable(f"{now.database} at {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC\n"))
+    yield from map(Text, cause_lines(now.causes))
     for made in _tables(now):
         yield made
         yield Text()

@@ -11,6 +11,7 @@ from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.groups import members_of
 from relay.kafka.scanner import scan
 from relay.maintenance.database import KnownSink, configured_sinks
+from relay.ops.causes import Cause, count_causes, read_failures
 from relay.ops.database import RelayDatabase
 from relay.ops.scheduled import ScheduleStatus, read_schedules
 from relay.ops.skipped import Skipped, read_skipped
@@ -119,6 +120,7 @@ class Status:
     """
 
     database: str
+    causes: list[Cause] = field(default_factory=list)
     outbox: OutboxStatus | None = None
     other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
     stops: list[StoppedAggregates] = field(default_factory=list)
@@ -147,6 +149,10 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
             if outbox := _read_outbox(db):
                 status.outbox = outbox
                 status.other_outboxes.remove(outbox.name)
+    if not any(missed.server == "database" for missed in status.unreached):
+        # Last of the database's figures: it alone has no bound, and a timeout must not cost the others.
+        with noting_unreachable("database", status.unreached):
+            status.causes = _read_causes(db)
     try:
         with noting_unreachable("kafka", status.unreached):
             cluster.ping()
@@ -191,6 +197,12 @@ def _read_holds(db: RelayDatabase, status: Status, max_age: float) -> None:
             if holds.waiting:
                 sink.waiting_error = conn.value(queries["oldest_error"], sink=sink.name, parked=False)
             sink.skipped = read_skipped(db, sink.name, sink.topics)
+
+
+def _read_causes(db: RelayDatabase) -> list[Cause]:
+    with db.conn.atomic(opening(db.settings.database.timeout, index_plans=True)):
+        failures = read_failures(db.conn, db.schema)
+    return count_causes(failures)
 
 
 def _read_outbox(db: RelayDatabase) -> OutboxStatus | None:
