@@ -6,6 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
+from relay.config.patterns import is_pattern, pattern_problem
+
 # A capital M is left out: it could mean minutes or months.
 _UNITS = {
     name: seconds
@@ -71,10 +73,13 @@ def _text(value: object) -> object:
     return str(value) if isinstance(value, int | float) else value
 
 
-def _topic(name: str) -> str:
-    if not is_legal_topic(name):
-        raise ValueError(f"{name!r} is not allowed: {TOPIC_RULE}")
-    return name
+def topic_or_pattern(entry: str) -> str:
+    """Returns an entry of a sink's `topics`, or raises ValueError."""
+    if problem := pattern_problem(entry):
+        raise ValueError(f"{entry!r} is not allowed: {problem}")
+    if not (is_pattern(entry) or is_legal_topic(entry)):
+        raise ValueError(f"{entry!r} is not allowed: {TOPIC_RULE}")
+    return entry
 
 
 def _without_wildcard(path: str) -> str:
@@ -95,7 +100,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0)]
 Timeout = Annotated[float, BeforeValidator(parse_duration), Field(ge=1, le=86400)]
 Retention = Annotated[float, BeforeValidator(parse_retention), Field(gt=0)]
 Names = Annotated[list[str], BeforeValidator(_split)]
-Topics = Annotated[list[Annotated[str, AfterValidator(_topic)]], BeforeValidator(_split)]
+Topics = Annotated[list[Annotated[str, AfterValidator(topic_or_pattern)]], BeforeValidator(_split)]
 NO_WILDCARD = AfterValidator(_without_wildcard)
 JsonPath = Annotated[str, NO_WILDCARD]
 Addresses = Annotated[str, BeforeValidator(_join)]

@@ -91,7 +91,7 @@ class LagMonitor:
             self._behind |= behind
             waited = now - min(behind.values(), default=now)
             quiet = now - max(member.last_progress, self._reachable_since)
-            never_joined = not member.has_joined and quiet > _JOIN_STALL
+            never_joined = not member.has_joined and member.topics and quiet > _JOIN_STALL
             if min(waited, quiet) > _STALL or waited > _PARTITION_STALL or never_joined:
                 worker.stalled = True
 

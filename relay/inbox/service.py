@@ -4,12 +4,14 @@ import time
 from threading import Event
 
 from relay.config import Settings
+from relay.config.patterns import patterns_in
 from relay.errors import ConfigError
 from relay.formats import load_format
 from relay.inbox.apply.holds import count_holds
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.consumer.offsets import Offsets, is_reset
 from relay.inbox.consumer.protocols import group_properties
+from relay.inbox.discovery import TopicDiscovery
 from relay.inbox.handlers.base import Handler
 from relay.inbox.handlers.python import PythonHandler
 from relay.inbox.handlers.sql import SqlHandler
@@ -18,6 +20,7 @@ from relay.inbox.monitors import HoldMonitor, LagMonitor, WorkerGauges
 from relay.inbox.outbound.dispatcher import Dispatcher
 from relay.inbox.sink import Sink
 from relay.kafka.cluster import Cluster, partitions_of
+from relay.kafka.subscriptions import describe_matching
 from relay.postgres.connection import Link
 from relay.postgres.migrations import schema_of
 from relay.runtime import metrics
@@ -81,6 +84,8 @@ class SinkService:
             LagMonitor(sink, self._workers, cluster),
             HoldMonitor(settings, sink, self._workers, Offsets(settings, sink, cluster)),
         ]
+        if patterns_in(own.topics):
+            self.loops.append(TopicDiscovery(settings, sink, self._workers, cluster))
 
     def leftovers(self) -> list[str] | None:
         """For `--drain`: None while work remains, and then a note for each thing that could not be done.
@@ -92,7 +97,8 @@ class SinkService:
         if not self._link.is_open:
             self._link.close()
         settings, sink, cluster = self._settings, self._sink, self._cluster
-        topics = cluster.describe(settings.sinks[sink].topics)
+        read_before = [topic for topic, _ in Offsets(settings, sink, cluster).stored(self._link.conn)]
+        topics = describe_matching(cluster, settings.sinks[sink].topics, read_before)
         notes = [f"sink {sink}: {info.error}" for info in topics.values() if info.error]
         ends = cluster.end_offsets(partitions_of(topics))
         stored = Offsets(settings, sink, cluster).stored(self._link.conn)

@@ -16,7 +16,7 @@ from relay.inbox.apply.blame import names_of
 from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.apply.report import observe_ages
 from relay.inbox.apply.transactions import OffsetsMoved, Undecided
-from relay.inbox.apply.writer import TopicReplaced, Writer
+from relay.inbox.apply.writer import TopicReplaced, TopicsGone, Writer
 from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.member import Assignment, Member
 from relay.inbox.consumer.records import Received
@@ -64,6 +64,7 @@ class Sink:
         self.name = f"sink-{sink}" if worker == 1 else f"sink-{sink}-{worker}"
         self.member: Member | None = None
         self.stalled = False
+        self.topics: list[str] | None = None  # what its patterns stand for, set from another thread
         self._settings, self._sink, self._worker = settings, sink, worker
         batch_time = min(settings.sinks[sink].batch_time, half_poll_interval(settings))
         self._writer = Writer(settings, sink, handler, cluster, batch_time)
@@ -79,6 +80,8 @@ class Sink:
         member = self.member or self._join()
         if self.stalled:
             raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
+        if self.topics is not None:
+            member.subscribe(self.topics)
         self._replace_hung_thread()
         self._finish_job(member)
         fetched = self._poll(member)
@@ -130,7 +133,7 @@ class Sink:
 
     def _join(self) -> Member:
         # The database is checked first, so that bad settings cause no rebalance.
-        self._thread.submit(self._writer.connect).result()
+        self._thread.submit(self._writer.before_joining).result()
         self.member = Member(
             self._settings, self._sink, self._worker, self._writer.reader, self._before_revoke
         )
@@ -175,6 +178,10 @@ class Sink:
             member.unposition(member.assignments)
         except TopicReplaced as topic:
             raise KafkaUnavailable(f"topic {topic} was deleted") from None
+        except TopicsGone as gone:
+            if job.batch:
+                member.batch_failed(job.batch)
+            member.unposition(p for p in member.assignments if p[0] in gone.topics)
         except Exception as error:
             self._job_failed(member, job, error)
         else:

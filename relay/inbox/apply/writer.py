@@ -9,6 +9,7 @@ import psycopg
 import structlog
 
 from relay.config import Settings
+from relay.config.patterns import names_in
 from relay.errors import KafkaUnavailable, Unavailable
 from relay.formats import SchemaNeeded
 from relay.inbox.apply.blame import AttemptFailure, names_of
@@ -36,6 +37,13 @@ class TopicReplaced(Exception):
     """The topic of this name is not the one that the sink's offsets belong to."""
 
 
+class TopicsGone(Exception):
+    """Topics that matched a pattern are deleted or forbidden. Nothing was written."""
+
+    def __init__(self, topics: Collection[str]) -> None:
+        self.topics = topics
+
+
 class Writer:
     """One worker's connection, and the jobs that use it. Methods run on the writer's thread, unless they say
     otherwise.
@@ -60,6 +68,10 @@ class Writer:
     def connect(self) -> Connection:
         """Raises ConfigError if the sink cannot work on this database."""
         return self._link.open()
+
+    def before_joining(self) -> None:
+        """Raises ConfigError or Refusal if the sink must not join its group."""
+        self.offsets.before_joining(self.connect())
 
     def _prepare(self, conn: Connection) -> Connection:
         self._transactions.prepare(conn)
@@ -151,7 +163,9 @@ class Writer:
         started = time.monotonic()
         if started - self._topics_checked < max_age:
             return
-        topics = self._cluster.describe(self._sink.topics)
+        topics = self._cluster.describe([*names_in(self._sink.topics), *(topic for topic, _ in positions)])
+        if gone := {name for name, info in topics.items() if self.offsets.has_gone(name, info)}:
+            raise TopicsGone(gone)
         self.offsets.awaited_topics |= {name for name, info in topics.items() if info.missing}
         for (topic, _), position in positions.items():
             if topics[topic].error and not topics[topic].missing:

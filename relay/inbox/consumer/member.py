@@ -11,6 +11,7 @@ import structlog
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from relay.config import Settings
+from relay.config.patterns import patterns_in
 from relay.errors import KafkaUnavailable, RegistryUnavailable
 from relay.formats import SchemaNeeded
 from relay.inbox.batch import FetchedBatch, Written
@@ -97,11 +98,27 @@ class Member:
         self._consumer = build_client(
             Consumer, settings, {**_REQUIRED, **self._properties, **callbacks}, _DEFAULTS
         )
-        topics = settings.sinks[sink].topics
-        self._consumer.subscribe(
-            topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
-        )
+        self.topics: list[str] = []
+        if not patterns_in(entries := settings.sinks[sink].topics):
+            self.subscribe(entries)
         self._had_room = time.monotonic()
+
+    def subscribe(self, topics: list[str]) -> None:
+        """Replaces the subscription, if it differs. Without topics the member leaves its group."""
+        if topics == self.topics:
+            return
+        try:
+            if topics:
+                self._consumer.subscribe(
+                    topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_lost
+                )
+            else:
+                self._consumer.unsubscribe()
+        except KafkaException as error:
+            raise self._fatal(error.args[0]) from None
+        if not self.topics:  # the time without a topic was neither a stall nor a rebalance
+            self.last_progress = self._rebalancing_since = time.monotonic()
+        self.topics = topics
 
     def poll(self, wait: float, surplus: float) -> bool:
         """Fills the buffer up to one batch, less a `surplus` that is still to return. Returns whether records came.
@@ -241,9 +258,14 @@ class Member:
     def start(
         self, asked: Mapping[Partition, Assignment], positions: Mapping[Partition, SinkPosition]
     ) -> None:
-        """Starts each partition at its position, unless it was revoked after it was asked about."""
+        """Starts each partition at its position, unless it was revoked after it was asked about.
+
+        One that was given no position is about to be revoked, because its topic is gone.
+        """
         for partition, assignment in asked.items():
-            if self.assignments.get(partition) is assignment:
+            if partition not in positions:
+                assignment.position_after = time.monotonic() + _REPOSITION_DELAY
+            elif self.assignments.get(partition) is assignment:
                 self.start_at(partition, positions[partition])
         self.commit()  # at once, so that an operator's reset is honoured only once
 

@@ -9,10 +9,13 @@ from confluent_kafka import TopicPartition
 from psycopg import sql
 
 from relay.config import Settings
+from relay.config.patterns import selects
 from relay.errors import KafkaUnavailable, Refusal
 from relay.inbox.apply.regroup import Regrouper
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.consumer.jumps import Jumps, back_arguments
+from relay.inbox.consumer.patterns import PatternRow, is_new_topic, record_patterns
+from relay.inbox.consumer.retired import refuse_if_retired
 from relay.kafka.cluster import Cluster, Partition, TopicInfo, partition_columns, partitions_of
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
@@ -66,6 +69,19 @@ class Offsets:
         self._ignored: dict[Partition, int] = {}  # a partition with a gap is positioned again and again
         self.jumps = Jumps(settings, sink)
         self.awaited_topics: set[str] = set()
+        self._patterns: list[PatternRow] = []
+
+    def before_joining(self, conn: Connection) -> None:
+        """Raises Refusal for a retired sink. Otherwise it notes the sink's patterns, which `position` goes by."""
+        refuse_if_retired(conn, self._settings, self._sink)
+        # Earlier rows are kept, for a database that was restored to before the first start.
+        rows = record_patterns(conn, self._settings, self._sink, self._cluster)
+        self._patterns += [row for row in rows if row not in self._patterns]
+
+    def has_gone(self, topic: str, info: TopicInfo) -> bool:
+        """Whether a topic that only a pattern stands for is deleted or forbidden. The sink goes on without it."""
+        entries = self._settings.sinks[self._sink].topics
+        return bool(info.error) and topic not in entries and selects(entries, topic)
 
     def stored(self, conn: Connection) -> dict[Partition, SinkPosition]:
         return {
@@ -96,9 +112,12 @@ class Offsets:
         """Decides and stores where each partition starts. For those `out_of_range`, it also checks for a gap.
 
         It also moves the partitions' held events to the holds that the settings give, and raises Refusal if it
-        cannot.
+        cannot. The partitions of a topic that `has_gone` are left out.
         """
-        topics = self._cluster.describe(topic for topic, _ in partitions)
+        described = self._cluster.describe(topic for topic, _ in partitions)
+        topics = {name: info for name, info in described.items() if not self.has_gone(name, info)}
+        if not (partitions := [p for p in partitions if p[0] in topics]):
+            return {}
         for topic, number in partitions:
             if number >= topics[topic].partitions:
                 raise KafkaUnavailable(
@@ -113,12 +132,13 @@ class Offsets:
             for name, info in new.items()
             for p, offset in self._initial_offsets(name, info, group).items()
         }
-        to_verify = {p: stored[p] for p in out_of_range if p in stored and not stored[p].gap}
+        to_verify = {p: stored[p] for p in out_of_range if p[0] in topics and p in stored and not stored[p].gap}
         low = self._cluster.start_offsets(to_verify)
         high = self._cluster.end_offsets(to_verify, committed=False)
 
         with conn.atomic(opening(self._settings.database.timeout)):
             conn.run(self._queries["take_positioning_turn"])
+            refuse_if_retired(conn, self._settings, self._sink)  # while this member was out of its group
             # A batch of the last owner may still be running: a jump counts from where that ends.
             conn.run(self._positioning["lock"], **partition_columns(partitions))
             stored = self.stored(conn)
@@ -161,8 +181,8 @@ class Offsets:
         return set(conn.run(self._positioning["inherited"]))
 
     def measure_jumps(self, conn: Connection) -> None:
-        topics = self._settings.sinks[self._sink].topics
-        skipped = sum(jump.records for (topic, _), jump in self.jumps.read(conn).items() if topic in topics)
+        entries, jumps = self._settings.sinks[self._sink].topics, self.jumps.read(conn)
+        skipped = sum(jump.records for (topic, _), jump in jumps.items() if selects(entries, topic))
         metrics.SKIPPED.labels(self._sink).set(skipped)
 
     def takes_over(self, topic: str, group: dict[Partition, TopicPartition]) -> bool:
@@ -176,7 +196,10 @@ class Offsets:
         """The first offsets for a new topic. All its partitions get one, so any without an offset was added later."""
         partitions = partitions_of({topic: info})
         # With group offsets the sink is not new: its database was restored, or it follows another consumer.
-        is_new = topic not in self.awaited_topics and not any(partition in group for partition in partitions)
+        has_commits = any(partition in group for partition in partitions)
+        if is_new_topic(self._patterns, topic, info.id) and not has_commits:
+            return dict.fromkeys(partitions, 0)  # so what retention has deleted meanwhile is a gap
+        is_new = topic not in self.awaited_topics and not has_commits
         start = self._settings.sinks[self._sink].start if is_new else "earliest"
         if start == "error":
             raise Refusal(

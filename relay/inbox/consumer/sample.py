@@ -6,6 +6,7 @@ from relay.formats import jsontext, load_format
 from relay.inbox.consumer.records import USE_A_HEADER
 from relay.kafka.cluster import Cluster, partitions_of
 from relay.kafka.scanner import scan
+from relay.kafka.subscriptions import describe_matching
 
 _PER_PARTITION = 20
 
@@ -24,7 +25,7 @@ def require_some_json(settings: Settings, sink: str, setting: str, cluster: Clus
     own = settings.sinks[sink]
     if own.start != "earliest":
         return
-    partitions = partitions_of(cluster.describe(own.topics))
+    partitions = partitions_of(describe_matching(cluster, own.topics))
     starts, ends = cluster.start_offsets(partitions), cluster.end_offsets(partitions)
     firsts = {p: range(starts[p], min(starts[p] + _PER_PARTITION, ends[p])) for p in partitions}
     verdicts = {_is_json(record.value) for record in scan(settings, firsts, failed=set()) if record.value}
