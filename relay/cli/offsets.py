@@ -18,7 +18,7 @@ from relay.cli.output import (
     say_preview,
     say_table,
 )
-from relay.config.values import TOPIC_RULE, is_legal_topic
+from relay.config.values import topic_or_pattern
 from relay.errors import RelayError
 from relay.inbox.consumer.jumps import accept_arguments, back_arguments
 from relay.inbox.consumer.offsets import reset_command
@@ -29,7 +29,7 @@ from relay.postgres.connection import connect
 _KAFKA_TIMEOUT = 10.0
 
 _topic_option = click.option(
-    "--topic", "topics", multiple=True, metavar="T", help="Only this topic; may be repeated."
+    "--topic", "topics", multiple=True, metavar="T", help="Only this topic or pattern; may be repeated."
 )
 
 
@@ -42,16 +42,21 @@ def offsets() -> None:
 def _opened(
     name: str, topics: Sequence[str], *, no_timeout: bool = False
 ) -> Iterator[tuple[SinkOffsets, list[PartitionOffsets], list[str]]]:
-    if not all(map(is_legal_topic, topics)):
-        raise click.BadParameter(TOPIC_RULE, param_hint="--topic")
+    try:
+        topics = list(map(topic_or_pattern, topics))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--topic") from None
     settings = load_settings(sink=name)
     with connect(settings.database, no_timeout=no_timeout) as conn:
         store = SinkOffsets(conn, settings, Cluster(settings, _KAFKA_TIMEOUT), name)
-        if not (names := topics or store.topics()):
+        if not (topics or store.entries()):
             raise RelayError(
                 f"Sink {name} has no offsets and no topics.", fix="Check its name, or give --topic."
             )
-        yield store, *store.read_partitions(names)
+        if names := store.topics(topics):
+            yield store, *store.read_partitions(names)
+        else:
+            yield store, [], [f"no topic of sink {name} matches {', '.join(topics or store.entries())}"]
 
 
 @offsets.command()

@@ -1,12 +1,13 @@
 """`relay topic`: shows topics' pins, and changes their partition counts."""
 
 import signal
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 import click
 
 from relay.cli.common import DurationType, load_settings
+from relay.cli.databases import all_databases, with_option
 from relay.cli.output import (
     execute_option,
     exit_for_attention,
@@ -17,6 +18,7 @@ from relay.cli.output import (
     say_table,
 )
 from relay.kafka.cluster import Cluster
+from relay.maintenance.database import KnownSink
 from relay.ops.repartition import Repartition
 from relay.ops.topics import TopicState, describe_topics
 from relay.postgres.connection import connect
@@ -32,15 +34,16 @@ def topic() -> None:
 
 @topic.command()
 @click.argument("names", nargs=-1, metavar="[TOPIC]...")
+@with_option
 @json_option
-def show(names: tuple[str, ...], as_json: bool) -> None:
+def show(names: tuple[str, ...], others: tuple[str, ...], as_json: bool) -> None:
     """Show each topic's pin, partitions and consumer groups.
 
     Without a TOPIC, shows every topic that has a pin. Exits 3 if a TOPIC cannot be used.
     """
     settings = load_settings()
     with connect(settings.database) as conn:
-        states = describe_topics(conn, settings, Cluster(settings), names)
+        states = describe_topics(conn, settings, Cluster(settings), names, _sinks(others))
     if as_json:
         say_json([{**asdict(state), "fix": state.fix} for state in states])
     elif not states:
@@ -69,8 +72,9 @@ def show(names: tuple[str, ...], as_json: bool) -> None:
 @click.option(
     "--ignore-group", "ignored", multiple=True, metavar="NAME", help="Do not wait for it; may be repeated."
 )
+@with_option
 @execute_option
-def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, ...], execute: bool) -> None:
+def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, ...], others: tuple[str, ...], execute: bool) -> None:
     """Move a topic to another partition count without breaking order.
 
     The topic's events wait in the outbox until its consumer groups have read everything that was published
@@ -78,7 +82,7 @@ def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, .
     """
     settings = load_settings()
     with connect(settings.database) as conn:
-        move = Repartition(conn, settings, Cluster(settings), name, to, ignored)
+        move = Repartition(conn, settings, Cluster(settings), name, to, ignored, _sinks(others))
         if move.state.pinned == move.target and not move.grows:
             say(f"{name} is already pinned to {move.target} partitions.")
             return
@@ -90,6 +94,12 @@ def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, .
             signal.signal(number, lambda *_: move.cancel())
         move.run(timeout, lambda text: click.echo(printable(text), err=True))
     say(f"{name} is now pinned to {move.target} partitions, and its events flow again.")
+
+
+def _sinks(others: Sequence[str]) -> list[KnownSink]:
+    """The sinks of all the databases. Only a database knows a sink whose pattern has yet to find a topic."""
+    with all_databases(others) as databases:
+        return [sink for db in databases for sink in db.sinks().values()]
 
 
 def _remark(state: TopicState) -> str:

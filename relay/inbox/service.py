@@ -1,11 +1,12 @@
 """Builds a sink: its handler, its workers, and the loops that measure them."""
 
 import time
+from contextlib import suppress
 from threading import Event
 
 from relay.config import Settings
 from relay.config.patterns import patterns_in
-from relay.errors import ConfigError
+from relay.errors import ConfigError, Unavailable
 from relay.formats import load_format
 from relay.inbox.apply.holds import count_holds
 from relay.inbox.apply.table import sink_queries
@@ -73,8 +74,14 @@ class SinkService:
         self._drain_deadline: float | None = None
         dispatchers = [Dispatcher(settings, sink)] if own.calls_out else []
         stored = dispatchers[0].wake if dispatchers else Event()
+        at_start = None
+        if patterns_in(own.topics) and own.start != "earliest":
+            # Asked before the process says that it is ready, and without waiting for the database: a topic that is
+            # created from then on must count as new.
+            with suppress(Unavailable):
+                at_start = describe_matching(cluster, own.topics)
         self._workers = [
-            Sink(settings, sink, number, handler or build_handler(settings, sink), cluster, stored.set)
+            Sink(settings, sink, number, handler or build_handler(settings, sink), cluster, stored.set, at_start)
             for number in range(1, own.workers + 1)
         ]
         self.loops: list[Loop] = [

@@ -22,7 +22,7 @@ from relay.inbox.consumer.member import Assignment, Member
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.base import Handler
 from relay.kafka.clients import half_poll_interval
-from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo
 from relay.runtime.loop import Outage
 
 log = structlog.get_logger()
@@ -59,8 +59,9 @@ class Sink:
         handler: Handler | None,
         cluster: Cluster,
         on_commit: Callable[[], None],
+        topics_at_start: dict[str, TopicInfo] | None = None,
     ) -> None:
-        self._on_commit = on_commit
+        self._on_commit, self._topics_at_start = on_commit, topics_at_start
         self.name = f"sink-{sink}" if worker == 1 else f"sink-{sink}-{worker}"
         self.member: Member | None = None
         self.stalled = False
@@ -133,7 +134,7 @@ class Sink:
 
     def _join(self) -> Member:
         # The database is checked first, so that bad settings cause no rebalance.
-        self._thread.submit(self._writer.before_joining).result()
+        self._thread.submit(self._writer.before_joining, self._topics_at_start).result()
         self.member = Member(
             self._settings, self._sink, self._worker, self._writer.reader, self._before_revoke
         )

@@ -62,6 +62,17 @@ def commit(admin: AdminClient, timeout: float, group: str, offsets: list[list[An
     return [_plain(p.error) for p in answer.topic_partitions if p.error]
 
 
+def delete(admin: AdminClient, timeout: float, group: str) -> list[object]:
+    """Returns the broker's error, if it refused."""
+    try:
+        admin.delete_consumer_groups([group], request_timeout=timeout)[group].result(timeout + 1)
+    except KafkaException as error:
+        if error.args[0].code() < 0:  # the client's own codes: no broker answered
+            raise
+        return [_plain(error.args[0])]
+    return []
+
+
 def _plain(error: KafkaError) -> tuple[int, str]:
     return error.code(), error.str()
 
@@ -76,7 +87,7 @@ def main() -> None:
     admin = AdminClient(properties)
     admin.poll(0)
     calls: dict[str, Any] = {
-        call.__name__: call for call in (describe, offsets, describe_with_offsets, commit)
+        call.__name__: call for call in (describe, offsets, describe_with_offsets, commit, delete)
     }
     try:
         reply = {"answer": calls[request["call"]](admin, request["timeout"], **request["arguments"])}

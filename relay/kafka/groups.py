@@ -55,14 +55,17 @@ def group_names(cluster: Cluster) -> list[str]:
 
 
 def read_groups(
-    cluster: Cluster, groups: list[str], topics: Collection[str]
+    cluster: Cluster, groups: list[str], topics: Collection[str], expected: Mapping[str, Collection[str]] | None = None
 ) -> Iterator[list[tuple[str, GroupProgress]]]:
-    """Yields each group's progress in each of `topics` that it reads, as one list for each batch of requests."""
+    """Yields each group's progress in each of `topics` that it reads, as one list for each batch of requests.
+
+    The groups that are `expected` in a topic count as its readers even without an offset or an assignment.
+    """
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         some = groups[start : start + _GROUPS_AT_ONCE]
         described, committed = cluster.ask_coordinator("describe_with_offsets", groups=some)
         yield [
-            found for group in some for found in _readers(group, described[group], committed[group], topics)
+            found for group in some for found in _readers(group, described[group], committed[group], topics, expected or {})
         ]
 
 
@@ -71,11 +74,12 @@ def _readers(
     described: Mapping[str, Any],
     committed: list[tuple[str, int, int, str]],
     topics: Collection[str],
+    expected: Mapping[str, Collection[str]],
 ) -> Iterator[tuple[str, GroupProgress]]:
     for topic in topics:
         assigned = frozenset(number for name, number in described["assigned"] if name == topic)
         offsets = {number: offset for name, number, offset, _ in committed if name == topic and offset >= 0}
-        if assigned or offsets:
+        if assigned or offsets or group in expected.get(topic, ()):
             rebalancing = described["state"] not in _SETTLED
             yield topic, GroupProgress(group, described["members"], rebalancing, assigned, offsets)
 

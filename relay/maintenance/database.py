@@ -7,8 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from relay.config import Settings, SinkSettings
+from relay.config.patterns import selects
+from relay.inbox.consumer.patterns import PatternRow, is_new_topic, known_entries, read_patterns
+from relay.inbox.consumer.retired import retired_sinks
 from relay.inbox.setup import open_inbox
-from relay.kafka.cluster import Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo
+from relay.kafka.subscriptions import describe_matching
 from relay.postgres.catalog import Table
 from relay.postgres.connection import Connection, connect, opening
 from relay.postgres.migrations import require_migrated, schema_of
@@ -26,16 +30,28 @@ class OffsetRow(NamedTuple):
 
 @dataclass
 class KnownSink:
-    """A sink that the settings name, or that has stored offsets in the database."""
+    """A sink that the settings name, or that has stored offsets or patterns in the database."""
 
     name: str
     group: str
     settings: SinkSettings  # the defaults, for a sink that only the offsets table knows
     offsets: dict[Partition, OffsetRow] = field(default_factory=dict)
+    patterns: list[PatternRow] = field(default_factory=list)
 
     @property
     def topics(self) -> list[str]:
-        return self.settings.topics or sorted({topic for topic, _ in self.offsets})
+        """Names and patterns. `reads` and `describe_topics` say which topics they stand for."""
+        return self.settings.topics or known_entries(self.patterns, [topic for topic, _ in self.offsets])
+
+    def reads(self, topic: str | None) -> bool:
+        return topic is not None and selects(self.topics, topic)
+
+    def describe_topics(self, cluster: Cluster) -> dict[str, TopicInfo]:
+        return describe_matching(cluster, self.topics, (topic for topic, _ in self.offsets))
+
+    def start_in(self, topic: str, topic_id: str) -> str:
+        """The sink's `start`, which does not hold for a topic that came after its pattern."""
+        return "earliest" if is_new_topic(self.patterns, topic, topic_id) else self.settings.start
 
     def wants(self, event_type: str | None) -> bool:
         return not self.settings.event_types or event_type in self.settings.event_types
@@ -68,12 +84,18 @@ class LazyDatabase:
         return open_inbox(self.conn, self.settings)
 
     def sinks(self) -> dict[str, KnownSink]:
-        """The sinks in the settings, and any other that has stored an offset in this database."""
+        """The sinks in the settings, and any other that has run in this database, without those that were retired."""
         sinks = configured_sinks(self.settings)
         for name, topic, partition, *stored in self.conn.run(self.queries["offsets"]):
             sink = sinks.setdefault(name, KnownSink(name, self.settings.group_of(name), SinkSettings()))
             sink.offsets[topic, partition] = OffsetRow(*stored)
-        return dict(sorted(sinks.items()))
+        for name, rows in read_patterns(self.conn, self.settings).items():
+            sink = sinks.setdefault(name, KnownSink(name, self.settings.group_of(name), SinkSettings()))
+            sink.patterns = rows
+            if not (sink.settings.topics or sink.settings.group):
+                sink.group = rows[0].group
+        retired = retired_sinks(self.conn, self.settings)
+        return {name: sink for name, sink in sorted(sinks.items()) if name not in retired}
 
     @contextmanager
     def bounded(self, seconds: float | None = None) -> Iterator[Connection]:

@@ -1,6 +1,6 @@
 """Reads a sink's offsets, and resets them while the sink is stopped."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -10,21 +10,24 @@ from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings
+from relay.config.patterns import names_in, patterns_in, selects
 from relay.errors import RelayError
 from relay.inbox.apply.table import sink_queries
 from relay.inbox.consumer.offsets import MARK, Offsets, find_gap, is_foreign, is_reset
+from relay.inbox.consumer.patterns import is_new_topic, known_entries, read_patterns
 from relay.inbox.setup import open_inbox
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, partitions_of
 from relay.kafka.groups import members_of
 from relay.kafka.lag import Lag
+from relay.kafka.subscriptions import describe_matching
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 
-# Long, because --reprocess deletes all the dedup records in one statement.
-_RESET_TIMEOUT = 86400
+# Long enough to delete all of a sink's dedup records in one statement.
+BULK_TIMEOUT = 86400
 _GROUP_IS_ACTIVE = (
     KafkaError.UNKNOWN_MEMBER_ID,
     KafkaError.REBALANCE_IN_PROGRESS,
@@ -68,10 +71,21 @@ class SinkOffsets:
         table, schema = open_inbox(conn, settings).identifier, schema_of(settings.database)
         self._queries = Queries("ops/offsets", schema=schema, sink=sql.Literal(sink), table=table)
 
-    def topics(self) -> list[str]:
-        """The topics in the sink's settings, or else those in which it has stored offsets."""
-        own = self._settings.sinks.get(self._sink)
-        return sorted(own.topics if own and own.topics else {t for t, _ in self._offsets.stored(self._conn)})
+    def entries(self) -> list[str]:
+        """The names and patterns in the sink's settings, or else those that the database knows."""
+        if (own := self._settings.sinks.get(self._sink)) and own.topics:
+            return own.topics
+        return known_entries(read_patterns(self._conn, self._settings)[self._sink], self._topics_read())
+
+    def topics(self, chosen: Collection[str] = ()) -> list[str]:
+        """The sink's topics, or only the `chosen`. A name is taken as given, and a pattern picks among the sink's."""
+        if chosen and not patterns_in(chosen):
+            return sorted(chosen)
+        own = describe_matching(self._cluster, self.entries() or chosen, self._topics_read())
+        return sorted({*names_in(chosen), *(topic for topic in own if not chosen or selects(chosen, topic))})
+
+    def _topics_read(self) -> set[str]:
+        return {topic for topic, _ in self._offsets.stored(self._conn)}
 
     def lags(self, parts: Collection[PartitionOffsets]) -> dict[Partition, int]:
         """The lag in each of these partitions in which the sink has a place to resume."""
@@ -87,7 +101,7 @@ class SinkOffsets:
         highest = cluster.end_offsets(partitions, committed=False)
         group = cluster.group_offsets(self.group, partitions)
         inherited, jumps = self._offsets.inherited(self._conn), self._offsets.jumps.read(self._conn)
-        parts = []
+        patterns, parts = read_patterns(self._conn, self._settings)[self._sink], []
         for key in partitions:
             topic, position, committed = key[0], stored.get(key), group.get(key)
             if position and position.topic_id != topics[topic].id:
@@ -102,7 +116,8 @@ class SinkOffsets:
             elif position:
                 upcoming, gap = position.offset, position.gap
             else:
-                upcoming = 0 if (topic, 0) in stored else None
+                is_new = not committed and is_new_topic(patterns, topic, topics[topic].id)
+                upcoming = 0 if (topic, 0) in stored or is_new else None
             if upcoming is not None:
                 gap = gap or find_gap(upcoming, earliest[key], highest[key])
             offsets = position.offset if position else None, committed.offset if committed else None, upcoming
@@ -135,7 +150,7 @@ class SinkOffsets:
     def check(self, moves: Moves, *, reprocess: bool) -> None:
         """Raises if the reset is not safe."""
         if count := self.members():
-            raise self._running(f"{count} member(s)")
+            raise sink_is_running(self._sink, self.group, f"{count} member(s)")
         if reprocess:
             # The events before a parked one would be read again, and be held behind it.
             if count := self._conn.value(self._queries["count_set_aside"], starts=_starts(moves)):
@@ -161,7 +176,7 @@ class SinkOffsets:
     def reset(self, moves: Moves, *, reprocess: bool, reason: str | None) -> int:
         """Moves the offsets, and returns how many dedup records it deleted."""
         conn, database, forgotten = self._conn, self._settings.database, 0
-        with conn.atomic(opening(_RESET_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
+        with conn.atomic(opening(BULK_TIMEOUT, idle=60, lock=database.timeout * 0.8)):
             conn.run(sink_queries(self._settings, self._sink)["take_positioning_turn"])
             conn.run(self._queries["lock"])
             # Pruning may have gone on since the offsets were read.
@@ -190,16 +205,10 @@ class SinkOffsets:
         offsets = [(*part.key, offset, MARK) for part, offset in moves.items()]
         for code, text in self._cluster.ask_coordinator("commit", group=self.group, offsets=offsets):
             if code in _GROUP_IS_ACTIVE:
-                raise self._running("a member")
+                raise sink_is_running(self._sink, self.group, "a member")
             raise RelayError(
                 f"Kafka refused the offsets of group {self.group}: {explain(KafkaError(code, text))}"
             )
-
-    def _running(self, members: str) -> RelayError:
-        return RelayError(
-            f"Sink {self._sink} is running: group {self.group} has {members}.",
-            fix="Stop it first. A killed or static member stays in the group until its session times out.",
-        )
 
     def _range(self, moves: Moves) -> dict[str, object]:
         parts, _ = self.read_partitions(self.topics())
@@ -208,6 +217,13 @@ class SinkOffsets:
             "starts": _starts(moves),
             "everything": bool(rewound) and all(p.key in rewound for p in parts),
         }
+
+
+def sink_is_running(sink: str, group: str, members: str) -> RelayError:
+    return RelayError(
+        f"Sink {sink} is running: group {group} has {members}.",
+        fix="Stop it first. A killed or static member stays in the group until its session times out.",
+    )
 
 
 def describe_moves(moves: Moves) -> list[dict[str, object]]:
@@ -225,7 +241,12 @@ def describe_moves(moves: Moves) -> list[dict[str, object]]:
 
 
 def _starts(moves: Moves) -> Jsonb:
-    starts: dict[str, dict[str, int]] = {}
-    for part, offset in moves.items():
-        starts.setdefault(part.topic, {})[str(part.partition)] = offset
-    return Jsonb(starts)
+    return Jsonb(by_topic({part.key: offset for part, offset in moves.items()}))
+
+
+def by_topic(offsets: Mapping[Partition, int]) -> dict[str, dict[str, int]]:
+    """Offsets as JSON can hold them: by topic, and then by partition."""
+    nested: dict[str, dict[str, int]] = {}
+    for (topic, number), offset in offsets.items():
+        nested.setdefault(topic, {})[str(number)] = offset
+    return nested

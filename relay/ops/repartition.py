@@ -24,7 +24,8 @@ from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
 from relay.kafka.groups import GroupProgress, group_names, read_groups
 from relay.kafka.lag import Lag
-from relay.ops.topics import describe_topics
+from relay.maintenance.database import KnownSink
+from relay.ops.topics import describe_topics, pattern_groups
 from relay.outbox.delivery.routes import Routes
 from relay.postgres import audit
 from relay.postgres.connection import Connection, opening
@@ -60,9 +61,10 @@ class Repartition:
         topic: str,
         to: int | None,
         ignored: Collection[str],
+        sinks: Collection[KnownSink] = (),
     ) -> None:
         self._conn, self._settings, self._cluster = conn, settings, cluster
-        self._topic, self._ignored = topic, ignored
+        self._topic, self._ignored, self._sinks = topic, ignored, sinks
         self._routes = Routes(settings, cluster)
         self._queries = Queries("outbox/pins", schema=schema_of(settings.database))
         self._begin = opening(settings.database.timeout, lock=1)
@@ -78,7 +80,7 @@ class Repartition:
         internal = RelayError(f"{topic} is an internal topic, whose owner relies on where its keys are.")
         if topic.startswith("__"):
             raise internal
-        [self.state] = describe_topics(conn, settings, cluster, [topic])
+        [self.state] = describe_topics(conn, settings, cluster, [topic], sinks)
         if not self.state.pinned and (
             topic.startswith(_FOREIGN_PREFIXES) or topic.endswith(_STREAMS_SUFFIXES)
         ):
@@ -97,7 +99,8 @@ class Repartition:
         before = self._routes.pins(self._conn, [self._topic])
         self._routes.pin(self._conn, self._cluster.describe([self._topic]), before)
         info = self._wait(self._grown)
-        self._wait_for_groups(lambda _: 0)
+        expected = pattern_groups(self._sinks, self._topic, info.id)
+        self._wait_for_groups(lambda _: 0, expected)
         self._pause()
         try:
             paused_at = time.monotonic()
@@ -106,7 +109,7 @@ class Repartition:
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))
             starts = self._wait(lambda: self._cluster.start_offsets(partitions))
-            groups = self._wait_for_groups(partial(self._behind, Lag(self._settings, starts, ends), ends))
+            groups = self._wait_for_groups(partial(self._behind, Lag(self._settings, starts, ends), ends), expected)
             detail = {
                 "to": self.target,
                 "end_offsets": [ends[partition] for partition in partitions],
@@ -185,8 +188,8 @@ class Repartition:
                 raise _NotYet(f"an open transaction in partition {partition[1]} to end")
         return sum(lag.of(unread).values())
 
-    def _wait_for_groups(self, behind: Callable[[GroupProgress], int]) -> list[str]:
-        """Waits until every group is ready, and returns their names.
+    def _wait_for_groups(self, behind: Callable[[GroupProgress], int], expected: set[str]) -> list[str]:
+        """Waits until every group is ready, the `expected` included, and returns their names.
 
         It polls only the groups that were not ready, and then checks all of them once more.
         """
@@ -195,7 +198,7 @@ class Repartition:
         def look_at(groups: list[str]) -> list[str]:
             unready.clear()
             readers: list[GroupProgress] = []
-            for some in read_groups(self._cluster, groups, [self._topic]):
+            for some in read_groups(self._cluster, groups, [self._topic], {self._topic: expected}):
                 self._renew()
                 readers += [reader for _, reader in some]
             for reader in readers:
@@ -210,7 +213,7 @@ class Repartition:
 
         def attempt() -> list[str]:
             look_at(list(unready))
-            return look_at([group for group in group_names(self._cluster) if group not in self._ignored])
+            return look_at(sorted({*group_names(self._cluster), *expected} - {*self._ignored}))
 
         return self._wait(attempt)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from relay.config.patterns import selects
 from relay.inbox.consumer.jumps import Jumps, back_arguments
 from relay.ops.database import RelayDatabase
 
@@ -19,7 +20,7 @@ class Skipped:
 
 def read_skipped(db: RelayDatabase, sink: str, topics: Collection[str]) -> list[Skipped]:
     jumps = Jumps(db.settings, sink).read(db.conn)
-    return [Skipped(*p, jump.first, jump.records) for p, jump in jumps.items() if p[0] in topics]
+    return [Skipped(*p, jump.first, jump.records) for p, jump in jumps.items() if selects(topics, p[0])]
 
 
 def explain_skipped(db: RelayDatabase, sink: str, skipped: list[Skipped]) -> Iterator[tuple[str, str]]:

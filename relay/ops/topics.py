@@ -1,14 +1,16 @@
 """Topics as `relay topic show` reports them: the pin, the partitions, and who reads them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from relay.config import Settings
+from relay.config.patterns import patterns_in, selects
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster, partitions_of
 from relay.kafka.groups import group_names, read_groups
 from relay.kafka.lag import Lag
+from relay.maintenance.database import KnownSink
 from relay.outbox.delivery.routes import Routes
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import require_migrated
@@ -42,10 +44,26 @@ class TopicState:
         return None
 
 
+def pattern_groups(sinks: Iterable[KnownSink], topic: str, topic_id: str) -> set[str]:
+    """The groups of the sinks that will read this topic from its beginning because a pattern matches it.
+
+    Until such a sink has found the topic, Kafka shows nothing of it there.
+    """
+    return {
+        sink.group
+        for sink in sinks
+        if sink.patterns and selects(patterns_in(sink.topics), topic) and sink.start_in(topic, topic_id) == "earliest"
+    }
+
+
 def describe_topics(
-    conn: Connection, settings: Settings, cluster: Cluster, names: Collection[str] = ()
+    conn: Connection,
+    settings: Settings,
+    cluster: Cluster,
+    names: Collection[str] = (),
+    sinks: Collection[KnownSink] = (),
 ) -> list[TopicState]:
-    """Describes the named topics, or else every topic that has a pin."""
+    """Describes the named topics, or else every topic that has a pin. `sinks` may add groups that are yet to come."""
     for name in names:
         if not is_legal_topic(name):
             raise RelayError(f"{name[:300]!a} is not a topic: {TOPIC_RULE}.")
@@ -57,8 +75,9 @@ def describe_topics(
         pin = pins.get(name)
         pinned = pin.partitions if pin and (info.error or pin.topic_id == info.id) else None
         states[name] = TopicState(name, info.partitions or None, pinned, bool(pin and pin.paused), info.error)
-    groups = group_names(cluster) if topics else []
-    readers = [found for some in read_groups(cluster, groups, topics) for found in some]
+    expected = {name: pattern_groups(sinks, name, info.id) for name, info in topics.items() if not info.error}
+    groups = sorted({*group_names(cluster)}.union(*expected.values())) if topics else []
+    readers = [found for some in read_groups(cluster, groups, topics, expected) for found in some]
     read = partitions_of({name: topics[name] for name, _ in readers})
     led = [p for p in read if p[1] not in topics[p[0]].leaderless]
     lags = Lag(settings, cluster.start_offsets(led), cluster.end_offsets(led))

@@ -8,16 +8,18 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from math import inf
 
 from relay.config import Settings
+from relay.config.patterns import patterns_in
 from relay.config.values import is_legal_topic
 from relay.errors import RelayError
 from relay.formats import load_format
 from relay.kafka.cluster import Cluster, TopicInfo, compacted, offsets_at, partitions_of, stable_ends
 from relay.kafka.scanner import Stretches, scan
+from relay.kafka.subscriptions import expand
 from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
 from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
@@ -131,6 +133,8 @@ class Verifier:
         return self._report
 
     def _run(self) -> None:
+        if patterns_in(self._scope.topics):
+            self._scope = replace(self._scope, topics=self._matching(self._scope.topics))
         report, scope, topics = self._report, self._scope, set()
         for source, db in enumerate(self._databases):
             with noting_unreachable(db.name, report.unreached):
@@ -138,10 +142,11 @@ class Verifier:
                 topics |= {topic for topic, *_ in db.pins()}
                 if db.outbox:
                     self._read_outbox(source, db, db.outbox)
-        topics |= {topic for _, sink in self._sinks for topic in sink.topics}
         topics |= {topic for (topic,) in self._ask("written_topics")}
         infos = None
         with noting_unreachable("kafka", report.unreached):
+            if not scope.topics:
+                topics |= {topic for _, sink in self._sinks for topic in sink.describe_topics(self._cluster)}
             infos = self._read_topics(scope.topics or topics)
         since, until = (scope.since and scope.since.timestamp(), scope.until and scope.until.timestamp())
         self._progress("Comparing", 0, None)
@@ -159,6 +164,11 @@ class Verifier:
             report.notes.append("No outbox was checked. Name its publisher's settings with --with.")
         if not self._sinks:
             report.notes.append("No sink was checked. Name each sink's database with --with.")
+
+    def _matching(self, entries: Sequence[str]) -> list[str]:
+        if not (topics := expand(self._cluster, entries)):
+            raise RelayError(f"No topic matches {', '.join(entries)}.")
+        return topics
 
     def _read_outbox(self, source: int, db: RelayDatabase, outbox: Store) -> None:
         scope, self._has_outbox = self._scope, True
@@ -250,8 +260,8 @@ class Verifier:
         self, number: int, db: RelayDatabase, sink: KnownSink, infos: dict[str, TopicInfo]
     ) -> None:
         self._ledger.executescript(_LEDGER["begin_sink"].decode())
-        before, done = db.sinks()[sink.name].offsets, 0
-        for topic in sink.topics:
+        before, done = db.sinks().get(sink.name, sink).offsets, 0
+        for topic in filter(sink.reads, infos):
             expected = self._ask("expected", {"sink": number, "topic": topic})
             while rows := expected.fetchmany(_BATCH):
                 entries = find_in_sink(db, sink.name, [row[3] for row in rows])
@@ -266,8 +276,13 @@ class Verifier:
         self._add(
             "offset",
             (
-                (sink.settings.start == "earliest", *p, min(before[p].offset, now.offset), now.pruned_below)
-                for p, now in db.sinks()[sink.name].offsets.items()
+                (
+                    sink.start_in(p[0], now.topic_id) == "earliest",
+                    *p,
+                    min(before[p].offset, now.offset),
+                    now.pruned_below,
+                )
+                for p, now in db.sinks().get(sink.name, sink).offsets.items()
                 if p in before and p[0] in infos and before[p].topic_id == infos[p[0]].id
             ),
         )

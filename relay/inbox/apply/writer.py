@@ -22,7 +22,8 @@ from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.offsets import Offsets, SinkPosition
 from relay.inbox.handlers import hangs
 from relay.inbox.handlers.base import Handler
-from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo
+from relay.kafka.subscriptions import describe_matching
 from relay.postgres.connection import Connection
 from relay.postgres.link import CheckedLink
 
@@ -69,9 +70,15 @@ class Writer:
         """Raises ConfigError if the sink cannot work on this database."""
         return self._link.open()
 
-    def before_joining(self) -> None:
+    def before_joining(self, topics_at_start: dict[str, TopicInfo] | None) -> None:
         """Raises ConfigError or Refusal if the sink must not join its group."""
-        self.offsets.before_joining(self.connect())
+
+        def first_topics() -> dict[str, TopicInfo]:
+            if topics_at_start is None:
+                return describe_matching(self._cluster, self._sink.topics)
+            return topics_at_start
+
+        self.offsets.before_joining(self.connect(), first_topics)
 
     def _prepare(self, conn: Connection) -> Connection:
         self._transactions.prepare(conn)

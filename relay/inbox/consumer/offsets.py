@@ -1,7 +1,7 @@
 """Where a sink starts reading a partition. The database's offset wins, unless an operator reset the group's."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import structlog
@@ -71,11 +71,11 @@ class Offsets:
         self.awaited_topics: set[str] = set()
         self._patterns: list[PatternRow] = []
 
-    def before_joining(self, conn: Connection) -> None:
+    def before_joining(self, conn: Connection, first_topics: Callable[[], Mapping[str, TopicInfo]]) -> None:
         """Raises Refusal for a retired sink. Otherwise it notes the sink's patterns, which `position` goes by."""
         refuse_if_retired(conn, self._settings, self._sink)
         # Earlier rows are kept, for a database that was restored to before the first start.
-        rows = record_patterns(conn, self._settings, self._sink, self._cluster)
+        rows = record_patterns(conn, self._settings, self._sink, first_topics)
         self._patterns += [row for row in rows if row not in self._patterns]
 
     def has_gone(self, topic: str, info: TopicInfo) -> bool:

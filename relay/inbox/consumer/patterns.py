@@ -1,7 +1,7 @@
 """The database's record of sinks' topic patterns. It tells a new topic from one that was there at the first start."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import psycopg
@@ -11,8 +11,7 @@ from relay.config import Settings
 from relay.config.patterns import matches, patterns_in, selects
 from relay.errors import ConfigError
 from relay.errors.text import describe
-from relay.kafka.cluster import Cluster
-from relay.kafka.subscriptions import describe_matching
+from relay.kafka.cluster import TopicInfo
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
@@ -39,17 +38,17 @@ def read_patterns(conn: Connection, settings: Settings) -> defaultdict[str, list
     return rows
 
 
-def record_patterns(conn: Connection, settings: Settings, sink: str, cluster: Cluster) -> list[PatternRow]:
-    """Notes a starting sink's patterns, and what each new one matches now. Returns all that the sink has ever had.
+def record_patterns(conn: Connection, settings: Settings, sink: str, first_topics: Callable[[], Mapping[str, TopicInfo]]) -> list[PatternRow]:
+    """Notes a starting sink's patterns, and which of `first_topics` each new one matches.
 
-    A sink that never had a pattern writes nothing, and needs no right to.
+    Returns all that the sink has ever had. One that never had a pattern writes nothing, and needs no right to.
     """
     queries, rows = _queries(settings), read_patterns(conn, settings)[sink]
     patterns, own = patterns_in(settings.sinks[sink].topics), {"sink": sink, "group": settings.group_of(sink)}
     if {(row.pattern, row.group) for row in rows if row.in_use} == {(p, own["group"]) for p in patterns}:
         return rows
     new = sorted(set(patterns) - {row.pattern for row in rows})
-    topics = describe_matching(cluster, new)
+    topics = first_topics() if new else {}
     try:
         with conn.atomic(opening(settings.database.timeout)):
             for pattern in new:
