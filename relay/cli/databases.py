@@ -32,11 +32,15 @@ def text(value: str) -> str:
     return value.encode().decode()
 
 
-def main_database(*, no_timeout: bool = False) -> RelayDatabase:
+def command_prefix() -> list[str]:
+    """How a suggested command begins, so that it has this one's settings."""
     context = click.get_current_context().find_root()
     flagged = context.get_parameter_source("config") == click.core.ParameterSource.COMMANDLINE
-    prefix = ["relay", "--config", str(context.params["config"])] if flagged else ["relay"]
-    return RelayDatabase(load_settings(), prefix, no_timeout=no_timeout)
+    return ["relay", "--config", str(context.params["config"])] if flagged else ["relay"]
+
+
+def main_database(*, no_timeout: bool = False) -> RelayDatabase:
+    return RelayDatabase(load_settings(), command_prefix(), no_timeout=no_timeout)
 
 
 @contextmanager

@@ -65,7 +65,13 @@ def wait(name: str, timeout: float, max_age: float, as_json: bool) -> None:
 @execute_option
 @json_option
 def retire(
-    name: str, group: str | None, keep_group: bool, discard: bool, reason: str | None, execute: bool, as_json: bool
+    name: str,
+    group: str | None,
+    keep_group: bool,
+    discard: bool,
+    reason: str | None,
+    execute: bool,
+    as_json: bool,
 ) -> None:
     """Remove a stopped sink's offsets, dedup records, holds and consumer group.
 
@@ -81,7 +87,9 @@ def retire(
         say_json({"sink": name, "executed": execute, **asdict(contents), "group": group, "group_kept": kept})
         return
     removes = "Removed" if execute else "Would remove"
-    say(f"{removes} {contents.offsets:,} offset(s) and {contents.dedup_records:,} dedup record(s) of sink {name}.")
+    say(
+        f"{removes} {contents.offsets:,} offset(s) and {contents.dedup_records:,} dedup record(s) of sink {name}."
+    )
     needs = "" if discard else " That needs --discard."
     if contents.set_aside:
         say(f"{removes} {contents.set_aside:,} parked, held or queued event(s).{needs}")

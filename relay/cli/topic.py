@@ -74,7 +74,14 @@ def show(names: tuple[str, ...], others: tuple[str, ...], as_json: bool) -> None
 )
 @with_option
 @execute_option
-def repartition(name: str, to: int | None, timeout: float, ignored: tuple[str, ...], others: tuple[str, ...], execute: bool) -> None:
+def repartition(
+    name: str,
+    to: int | None,
+    timeout: float,
+    ignored: tuple[str, ...],
+    others: tuple[str, ...],
+    execute: bool,
+) -> None:
     """Move a topic to another partition count without breaking order.
 
     The topic's events wait in the outbox until its consumer groups have read everything that was published

@@ -24,7 +24,9 @@ from relay.ops.verify import Reconciliation, Scope, Verifier
 @with_option
 @since_option
 @until_option
-@click.option("--topic", "topics", multiple=True, type=text, help="Only this topic or pattern; may be repeated.")
+@click.option(
+    "--topic", "topics", multiple=True, type=text, help="Only this topic or pattern; may be repeated."
+)
 @click.option(
     "--limit",
     type=click.IntRange(0),

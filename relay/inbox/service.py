@@ -81,7 +81,15 @@ class SinkService:
             with suppress(Unavailable):
                 at_start = describe_matching(cluster, own.topics)
         self._workers = [
-            Sink(settings, sink, number, handler or build_handler(settings, sink), cluster, stored.set, at_start)
+            Sink(
+                settings,
+                sink,
+                number,
+                handler or build_handler(settings, sink),
+                cluster,
+                stored.set,
+                at_start,
+            )
             for number in range(1, own.workers + 1)
         ]
         self.loops: list[Loop] = [

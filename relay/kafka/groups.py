@@ -55,7 +55,10 @@ def group_names(cluster: Cluster) -> list[str]:
 
 
 def read_groups(
-    cluster: Cluster, groups: list[str], topics: Collection[str], expected: Mapping[str, Collection[str]] | None = None
+    cluster: Cluster,
+    groups: list[str],
+    topics: Collection[str],
+    expected: Mapping[str, Collection[str]] | None = None,
 ) -> Iterator[list[tuple[str, GroupProgress]]]:
     """Yields each group's progress in each of `topics` that it reads, as one list for each batch of requests.
 
@@ -65,7 +68,9 @@ def read_groups(
         some = groups[start : start + _GROUPS_AT_ONCE]
         described, committed = cluster.ask_coordinator("describe_with_offsets", groups=some)
         yield [
-            found for group in some for found in _readers(group, described[group], committed[group], topics, expected or {})
+            found
+            for group in some
+            for found in _readers(group, described[group], committed[group], topics, expected or {})
         ]
 
 

@@ -19,5 +19,7 @@ def describe_matching(
 
     Matching topics that were `read_before` are asked for by name, so that a forbidden one does not pass for deleted.
     """
-    topics = cluster.describe([*expand(cluster, entries), *(t for t in set(read_before) if selects(entries, t))])
+    topics = cluster.describe(
+        [*expand(cluster, entries), *(t for t in set(read_before) if selects(entries, t))]
+    )
     return {name: info for name, info in topics.items() if name in entries or not info.missing}

@@ -81,7 +81,9 @@ class CatchUp:
         if not (parts or problems):
             problems.append(f"no topic matches {', '.join(entries)}")
         ends = self._ends_of_lap(parts)
-        behind = {p.key: unread for p in parts if p.key in ends and (unread := _unread(p, ends[p.key])) is not None}
+        behind = {
+            p.key: unread for p in parts if p.key in ends and (unread := _unread(p, ends[p.key])) is not None
+        }
         # After the offsets: an event that they have passed is either applied or set aside by now.
         with db.bounded() as conn:
             query = Queries("ops/catch_up", schema=db.schema)["set_aside"]

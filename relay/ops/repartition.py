@@ -109,7 +109,9 @@ class Repartition:
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))
             starts = self._wait(lambda: self._cluster.start_offsets(partitions))
-            groups = self._wait_for_groups(partial(self._behind, Lag(self._settings, starts, ends), ends), expected)
+            groups = self._wait_for_groups(
+                partial(self._behind, Lag(self._settings, starts, ends), ends), expected
+            )
             detail = {
                 "to": self.target,
                 "end_offsets": [ends[partition] for partition in partitions],

@@ -52,7 +52,9 @@ def pattern_groups(sinks: Iterable[KnownSink], topic: str, topic_id: str) -> set
     return {
         sink.group
         for sink in sinks
-        if sink.patterns and selects(patterns_in(sink.topics), topic) and sink.start_in(topic, topic_id) == "earliest"
+        if sink.patterns
+        and selects(patterns_in(sink.topics), topic)
+        and sink.start_in(topic, topic_id) == "earliest"
     }
 
 

@@ -132,7 +132,9 @@ class Offsets:
             for name, info in new.items()
             for p, offset in self._initial_offsets(name, info, group).items()
         }
-        to_verify = {p: stored[p] for p in out_of_range if p[0] in topics and p in stored and not stored[p].gap}
+        to_verify = {
+            p: stored[p] for p in out_of_range if p[0] in topics and p in stored and not stored[p].gap
+        }
         low = self._cluster.start_offsets(to_verify)
         high = self._cluster.end_offsets(to_verify, committed=False)
 

@@ -38,7 +38,9 @@ def read_patterns(conn: Connection, settings: Settings) -> defaultdict[str, list
     return rows
 
 
-def record_patterns(conn: Connection, settings: Settings, sink: str, first_topics: Callable[[], Mapping[str, TopicInfo]]) -> list[PatternRow]:
+def record_patterns(
+    conn: Connection, settings: Settings, sink: str, first_topics: Callable[[], Mapping[str, TopicInfo]]
+) -> list[PatternRow]:
     """Notes a starting sink's patterns, and which of `first_topics` each new one matches.
 
     Returns all that the sink has ever had. One that never had a pattern writes nothing, and needs no right to.

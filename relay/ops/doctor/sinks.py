@@ -1,14 +1,20 @@
 """Checks each sink's handler, tables and timeouts."""
 
+import shlex
+from collections.abc import Collection
+
 from relay.config import Settings, SinkSettings
 from relay.config.formats import FORMATS
-from relay.errors import ConfigError
+from relay.config.patterns import matches, patterns_in, selects
+from relay.errors import ConfigError, Refusal
+from relay.inbox.apply.table import sink_queries
 from relay.inbox.consumer.protocols import group_properties
+from relay.inbox.consumer.retired import refuse_if_retired
 from relay.inbox.handlers.base import Handler
 from relay.inbox.outbound.dispatcher import build_endpoint
 from relay.inbox.service import build_handler
 from relay.inbox.setup import inbox_steps, open_inbox
-from relay.ops.doctor.report import MIGRATE, Report, setting
+from relay.ops.doctor.report import MIGRATE, Fix, Report, setting
 from relay.postgres.connection import Connection, opening
 from relay.saga.orchestrator import Orchestrator
 
@@ -85,6 +91,32 @@ def _check_time_budget(report: Report, settings: Settings, name: str) -> None:
         )
         fix = setting(("sinks", name), {"batch_time": f"{sink.handler_timeout / 4:g}s"})
         report.add("warning", "sinks", problem, fix)
+
+
+def check_patterns(report: Report, settings: Settings, listed: Collection[str]) -> set[str]:
+    """Notes each pattern that matches none of the `listed` topics, and returns those that do match."""
+    matching = set()
+    for name, sink in settings.sinks.items():
+        for pattern in patterns_in(sink.topics):
+            matching |= (found := {topic for topic in listed if matches(pattern, topic)})
+            if not found:
+                problem = f"Pattern {pattern} of sink {name} matches no topic yet, or none that this client may describe."
+                command = ["kafka-topics.sh", "--bootstrap-server", settings.kafka.brokers, "--list"]
+                report.add("note", "topics", problem, Fix("shell", shlex.join(command)))
+    return matching
+
+
+def check_history(report: Report, conn: Connection, settings: Settings) -> set[str]:
+    """Reports retired sinks. Returns the topics that the others have read, and still should."""
+    read = set()
+    for name, sink in settings.sinks.items():
+        try:
+            refuse_if_retired(conn, settings, name)
+        except Refusal as error:
+            report.add_error("sinks", error)
+        offsets = conn.run(sink_queries(settings, name)["offsets"])
+        read |= {topic for topic, *_ in offsets if selects(sink.topics, topic)}
+    return read
 
 
 def check_tables(report: Report, conn: Connection, settings: Settings, handlers: list[Handler]) -> None:
