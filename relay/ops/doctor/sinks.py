@@ -100,7 +100,7 @@ def check_patterns(report: Report, settings: Settings, listed: Collection[str]) 
         for pattern in patterns_in(sink.topics):
             matching |= (found := {topic for topic in listed if matches(pattern, topic)})
             if not found:
-                problem = f"Pattern {pattern} of sink {name} matches no topic yet, or none that this client may describe."
+                problem = f"Pattern {pattern} of sink {name} matches no topic yet that it may describe."
                 command = ["kafka-topics.sh", "--bootstrap-server", settings.kafka.brokers, "--list"]
                 report.add("note", "topics", problem, Fix("shell", shlex.join(command)))
     return matching

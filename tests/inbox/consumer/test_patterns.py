@@ -63,14 +63,14 @@ def test_members_follow_topics_that_come_and_go(scene, protocol):
     new = scene.create("new", 40)
     scene.wait_applied()
     wait_shared(members, 4)
-    wait_until(lambda: any(member.metric("relay_sink_lag", topic=new) == 0 for member in members))
+    wait_until(lambda: any(member.metric("relay_sink_lag_records", topic=new) == 0 for member in members))
 
     scene.delete(new)
     for member in members:
         member.wait_for_log("topic_gone", topic=new)
     scene.send(10, topic=old, prefix="later")
     scene.wait_applied()
-    wait_until(lambda: all(member.metric("relay_sink_lag", topic=new) is None for member in members))
+    wait_until(lambda: all(member.metric("relay_sink_lag_records", topic=new) is None for member in members))
     assert [line for member in members for line in member.logs("outage") if "lag" not in line["loop"]] == []
 
     scene.create("new", 60)
