@@ -16,13 +16,13 @@ from relay.inbox.apply.blame import names_of
 from relay.inbox.apply.outcome import BatchOutcome
 from relay.inbox.apply.report import observe_ages
 from relay.inbox.apply.transactions import OffsetsMoved, Undecided
-from relay.inbox.apply.writer import TopicReplaced, Writer
+from relay.inbox.apply.writer import TopicReplaced, TopicsGone, Writer
 from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.member import Assignment, Member
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers.base import Handler
 from relay.kafka.clients import half_poll_interval
-from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo
 from relay.runtime.loop import Outage
 
 log = structlog.get_logger()
@@ -59,11 +59,13 @@ class Sink:
         handler: Handler | None,
         cluster: Cluster,
         on_commit: Callable[[], None],
+        topics_at_start: dict[str, TopicInfo] | None = None,
     ) -> None:
-        self._on_commit = on_commit
+        self._on_commit, self._topics_at_start = on_commit, topics_at_start
         self.name = f"sink-{sink}" if worker == 1 else f"sink-{sink}-{worker}"
         self.member: Member | None = None
         self.stalled = False
+        self.topics: list[str] | None = None  # what its patterns stand for, set from another thread
         self._settings, self._sink, self._worker = settings, sink, worker
         batch_time = min(settings.sinks[sink].batch_time, half_poll_interval(settings))
         self._writer = Writer(settings, sink, handler, cluster, batch_time)
@@ -79,6 +81,8 @@ class Sink:
         member = self.member or self._join()
         if self.stalled:
             raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
+        if self.topics is not None:
+            member.subscribe(self.topics)
         self._replace_hung_thread()
         self._finish_job(member)
         fetched = self._poll(member)
@@ -130,7 +134,7 @@ class Sink:
 
     def _join(self) -> Member:
         # The database is checked first, so that bad settings cause no rebalance.
-        self._thread.submit(self._writer.connect).result()
+        self._thread.submit(self._writer.before_joining, self._topics_at_start).result()
         self.member = Member(
             self._settings, self._sink, self._worker, self._writer.reader, self._before_revoke
         )
@@ -175,6 +179,10 @@ class Sink:
             member.unposition(member.assignments)
         except TopicReplaced as topic:
             raise KafkaUnavailable(f"topic {topic} was deleted") from None
+        except TopicsGone as gone:
+            if job.batch:
+                member.batch_failed(job.batch)
+            member.unposition(p for p in member.assignments if p[0] in gone.topics)
         except Exception as error:
             self._job_failed(member, job, error)
         else:

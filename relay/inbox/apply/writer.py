@@ -9,6 +9,7 @@ import psycopg
 import structlog
 
 from relay.config import Settings
+from relay.config.patterns import names_in
 from relay.errors import KafkaUnavailable, Unavailable
 from relay.formats import SchemaNeeded
 from relay.inbox.apply.blame import AttemptFailure, names_of
@@ -21,7 +22,8 @@ from relay.inbox.batch import FetchedBatch, Written
 from relay.inbox.consumer.offsets import Offsets, SinkPosition
 from relay.inbox.handlers import hangs
 from relay.inbox.handlers.base import Handler
-from relay.kafka.cluster import Cluster, Partition
+from relay.kafka.cluster import Cluster, Partition, TopicInfo
+from relay.kafka.subscriptions import describe_matching
 from relay.postgres.connection import Connection
 from relay.postgres.link import CheckedLink
 
@@ -34,6 +36,13 @@ _IDLE_TOPIC_ID_MAX_AGE = 2.0
 
 class TopicReplaced(Exception):
     """The topic of this name is not the one that the sink's offsets belong to."""
+
+
+class TopicsGone(Exception):
+    """Topics that matched a pattern are deleted or forbidden. Nothing was written."""
+
+    def __init__(self, topics: Collection[str]) -> None:
+        self.topics = topics
 
 
 class Writer:
@@ -60,6 +69,16 @@ class Writer:
     def connect(self) -> Connection:
         """Raises ConfigError if the sink cannot work on this database."""
         return self._link.open()
+
+    def before_joining(self, topics_at_start: dict[str, TopicInfo] | None) -> None:
+        """Raises ConfigError or Refusal if the sink must not join its group."""
+
+        def first_topics() -> dict[str, TopicInfo]:
+            if topics_at_start is None:
+                return describe_matching(self._cluster, self._sink.topics)
+            return topics_at_start
+
+        self.offsets.before_joining(self.connect(), first_topics)
 
     def _prepare(self, conn: Connection) -> Connection:
         self._transactions.prepare(conn)
@@ -151,7 +170,9 @@ class Writer:
         started = time.monotonic()
         if started - self._topics_checked < max_age:
             return
-        topics = self._cluster.describe(self._sink.topics)
+        topics = self._cluster.describe([*names_in(self._sink.topics), *(topic for topic, _ in positions)])
+        if gone := {name for name, info in topics.items() if self.offsets.has_gone(name, info)}:
+            raise TopicsGone(gone)
         self.offsets.awaited_topics |= {name for name, info in topics.items() if info.missing}
         for (topic, _), position in positions.items():
             if topics[topic].error and not topics[topic].missing:
