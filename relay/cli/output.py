@@ -35,13 +35,6 @@ def say(text: str) -> None:
     click.echo(printable(text))
 
 
-def one_line(text: str) -> str:
-    """Escapes unprintable characters, so that an event's text cannot fake a line of output or reverse one."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def say_json(value: object) -> None:
     click.echo(
         json.dumps(value, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v))

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from relay.cli.causes import cause_lines
-from relay.cli.common import load_settings
+from relay.cli.common import load_settings, outbox_side_option
 from relay.cli.output import (
     execute_option,
     json_option,
@@ -23,9 +23,11 @@ from relay.errors import RelayError
 from relay.errors.text import one_line
 from relay.ops.causes import Cause
 from relay.ops.parked import Entry, Parked, causes_among, retry_command
+from relay.outbox.store.tables import find_outboxes
 from relay.postgres.connection import connect
 
 _SHOWN = 50
+_FILTERS = ("ids", "aggregate", "sink", "outbox", "topic", "error")
 _NONE = "No parked event matches. See `relay parked list`."
 
 
@@ -39,7 +41,7 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
         click.argument("ids", nargs=-1, metavar="[EVENT_ID]..."),
         click.option("--aggregate", metavar="ID", help="Only this aggregate's."),
         click.option("--sink", metavar="NAME", help="Only this sink's."),
-        click.option("--outbox", is_flag=True, help="Only the outbox's."),
+        outbox_side_option("Only the outbox's, or those of this one of outbox.tables."),
         click.option("--topic", metavar="TOPIC", help="Only this topic's."),
         click.option(
             "--error", metavar="TEXT", help="Only those with this cause, or with this text in their error."
@@ -52,14 +54,23 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tuple[Parked, list[Entry]]]:
-    if needed and not (everything or _filtered(filters)):
+def _selected(selection: dict[str, Any], *, needed: bool) -> Iterator[tuple[Parked, list[Entry]]]:
+    """It corrects the selection's ids, if --outbox has taken one."""
+    if needed and not (selection["everything"] or _filtered(selection)):
         raise click.UsageError(
             "Say which events: ids, --aggregate, --sink, --outbox, --topic, --error or --all."
         )
     settings = load_settings()
     with connect(settings.database) as conn:
-        store = Parked(conn, settings)
+        word = settings.chosen_outbox
+        if (
+            word and not settings.outbox.tables
+        ):  # with one outbox it is a flag, and an event's id may follow it
+            settings = settings.choosing(None)
+            if word not in [table.name for table in find_outboxes(conn, settings)]:
+                selection["ids"] = word, *selection["ids"]
+        selection["outbox_name"] = settings.chosen_outbox
+        store, filters = Parked(conn, settings), {name: selection[name] for name in _FILTERS}
         entries = store.find(**filters)
         if needed and (unknown := set(filters["ids"]) - {entry.event_id for entry in entries}):
             raise RelayError(
@@ -73,7 +84,7 @@ def _selected(*, needed: bool, everything: bool, **filters: Any) -> Iterator[tup
 @json_option
 def list_(as_json: bool, **selection: Any) -> None:
     """List parked and held events: the causes, then each event and what frees it."""
-    with _selected(needed=False, **selection) as (_, entries):
+    with _selected(selection, needed=False) as (_, entries):
         if as_json:
             say_json([entry.public() for entry in entries])
         elif entries:
@@ -89,7 +100,7 @@ def list_(as_json: bool, **selection: Any) -> None:
 @json_option
 def show(as_json: bool, **selection: Any) -> None:
     """Show events whole, with their errors."""
-    with _selected(needed=True, **selection) as (store, entries):
+    with _selected(selection, needed=True) as (store, entries):
         contents, tracebacks = store.contents(entries), store.tracebacks(entries)
         whole = [{**e.public(), "traceback": tracebacks.get(e), "content": contents.get(e)} for e in entries]
     if as_json:
@@ -114,7 +125,7 @@ def show(as_json: bool, **selection: Any) -> None:
 @click.option("--payload", type=click.File("rb"), help="A file with a corrected payload, or - for stdin.")
 def retry(payload: BinaryIO | None, **selection: Any) -> None:
     """Ask a daemon to try parked events again. The events that they hold follow."""
-    with _selected(needed=True, **selection) as (store, entries):
+    with _selected(selection, needed=True) as (store, entries):
         if payload is None and selection["ids"]:
             for entry in entries:
                 if entry.state == "held" and entry.fix and entry.blocked_by not in selection["ids"]:
@@ -144,7 +155,7 @@ def discard(reason: str | None, execute: bool, **selection: Any) -> None:
 
     A held event is discarded only if it is named by its id.
     """
-    with _selected(needed=True, **selection) as (store, entries):
+    with _selected(selection, needed=True) as (store, entries):
         chosen = _chosen(entries, selection)
         if not chosen:
             say(_NONE)
@@ -157,14 +168,14 @@ def discard(reason: str | None, execute: bool, **selection: Any) -> None:
 
 
 def _filtered(selection: dict[str, Any]) -> bool:
-    return any(value not in (None, False, ()) for name, value in selection.items() if name != "everything")
+    return any(selection[name] not in (None, False, ()) for name in _FILTERS)
 
 
 def _retry_of(cause: Cause, selection: dict[str, Any]) -> str | None:
     """The command that retries what a listing counted under this cause, if one command picks just those events."""
     if cause.count == 1 or selection["ids"] or selection["error"] not in (None, cause.cause):
         return None
-    words = ["--outbox"] if selection["outbox"] else []
+    words = ["--outbox", *filter(None, [selection["outbox_name"]])] if selection["outbox"] else []
     for name in ("sink", "topic", "aggregate"):
         words += [] if selection[name] is None else [f"--{name}", selection[name]]
     return f"once it is fixed: {retry_command(*words, '--error', cause.cause)}"

@@ -11,13 +11,13 @@ from relay.cli.output import (
     execute_option,
     exit_for_attention,
     json_option,
-    one_line,
     say,
     say_json,
     say_preview,
     say_table,
 )
 from relay.errors import RelayError
+from relay.errors.text import one_line
 from relay.ops.scheduled import ScheduledEvent, cancel, find_scheduled
 
 _outbox_option = click.option("--outbox", type=text, metavar="SCHEMA.TABLE", help="Only this outbox's.")

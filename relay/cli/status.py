@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -14,14 +15,17 @@ from rich.live import Live
 from rich.text import Text
 
 from relay.cli.causes import cause_lines
-from relay.cli.common import DurationType
+from relay.cli.common import DurationType, outbox_option
 from relay.cli.databases import main_database
 from relay.cli.output import console, exit_for_attention, json_option, say_json, span, table
 from relay.errors import RelayError
 from relay.kafka.cluster import Cluster
 from relay.maintenance.scheduled import MOST_COUNTED
+from relay.ops.database import RelayDatabase
 from relay.ops.findings import StatusFinding, findings
-from relay.ops.status import Status, read_status
+from relay.ops.status import OutboxStatus, Status, read_status
+from relay.ops.unreachable import read_each_outbox
+from relay.outbox.store import Store
 from relay.outbox.store.deletes import Deletes
 from relay.runtime.logs import printable
 
@@ -43,19 +47,17 @@ _SHOWN = 20
 @click.option(
     "--clear-deletes", is_flag=True, help="First clear the warning about rows deleted before they were sent."
 )
+@outbox_option
 @json_option
 def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as_json: bool) -> None:
     """Show what is behind, why, and the command that helps. Exits 3 if something needs attention."""
     with closing(main_database()) as db:
         cluster = Cluster(db.settings)
         if clear_deletes:
-            if db.outbox is None:
-                raise RelayError(
-                    f"These settings describe no outbox in {db.name}.", fix="Use its publisher's."
-                )
-            Deletes(db.outbox).clear()
+            _clear_deletes(db)
 
         def look() -> Reading:
+            db.refresh_tenants()
             now = read_status(db, cluster, max_age)
             if any(missed.server != "kafka" for missed in now.unreached):
                 db.close()
@@ -72,6 +74,18 @@ def status(watch: bool, interval: float, max_age: float, clear_deletes: bool, as
         console().print(Group(*_parts(*reading)))
     if reading[1]:
         exit_for_attention()
+
+
+def _clear_deletes(db: RelayDatabase) -> None:
+    """Of many outboxes, only those that have the warning get an audit row."""
+    if not db.tenants and (db.settings.outbox.is_many or db.outbox is None):
+        raise RelayError(f"These settings describe no outbox in {db.name}.", fix="Use its publisher's.")
+
+    def clear(outbox: Store) -> None:
+        if (deletes := Deletes(outbox)).count() or not db.tenants[1:]:
+            deletes.clear()
+
+    read_each_outbox(db, [], clear)  # the status that follows names those that cannot be read
 
 
 def _watch(look: Callable[[], Reading], interval: float, as_json: bool) -> None:
@@ -111,20 +125,8 @@ def _parts(now: Status, found: list[StatusFinding]) -> Iterator[RenderableType]:
 
 
 def _tables(now: Status) -> Iterator[RenderableType]:
-    if box := now.outbox:
-        waiting = sum(
-            stop.aggregates for stop in now.stops if (stop.outbox, stop.state) == (box.name, "waiting")
-        )
-        counts = map(_count, (box.parked, box.held, waiting))
-        yield table(
-            ["Outbox", "Backlog", "Oldest", "Parked", "Held", "Waiting aggregates"],
-            [(box.name, _count(box.backlog), _age(box.oldest_age, box.backlog), *counts)],
-        )
-        if owner := box.owner:
-            yield table(
-                ["Owner", "Since", "Alive"],
-                [(owner.publisher or "none yet", owner.since, "yes" if owner.alive else "no")],
-            )
+    if now.outboxes:
+        yield from _outbox_tables(now)
     if now.scheduled:
         worst = sorted(now.scheduled, key=lambda each: -each.overdue_age)[:_SHOWN]
         yield table(
@@ -166,6 +168,34 @@ def _tables(now: Status) -> Iterator[RenderableType]:
     if now.sagas:
         counted = [(saga.name, saga.running, saga.compensating, saga.stuck) for saga in now.sagas]
         yield table(["Saga", "Running", "Compensating", "Stuck"], counted)
+
+
+def _outbox_tables(now: Status) -> Iterator[RenderableType]:
+    """Of many outboxes, those that are furthest behind, and one row for the rest."""
+    waiting: Counter[str] = Counter()
+    for stop in now.stops:
+        waiting[stop.outbox] += stop.aggregates if stop.state == "waiting" else 0
+
+    def row(name: str, boxes: list[OutboxStatus]) -> list[str]:
+        backlog, parked, held, waits = map(
+            sum, zip(*((b.backlog, b.parked, b.held, waiting[b.name]) for b in boxes), strict=True)
+        )
+        age = max((box.oldest_age for box in boxes if box.oldest_age is not None), default=None)
+        return [name, _count(backlog), _age(age, backlog), *map(_count, (parked, held, waits))]
+
+    worst = sorted(now.outboxes, key=lambda box: (-(box.oldest_age or 0), -box.backlog))
+    rows = [row(box.name, [box]) for box in worst[:_SHOWN]]
+    rows += [row(f"and {len(rest)} more", rest)] if (rest := worst[_SHOWN:]) else []
+    yield table(["Outbox", "Backlog", "Oldest", "Parked", "Held", "Waiting aggregates"], rows)
+    if owners := [box.owner for box in now.outboxes if box.owner]:
+        counts = Counter((owner.publisher, owner.alive) for owner in owners)
+        yield table(
+            ["Owner", "Outboxes" if owners[1:] else "Since", "Alive"],
+            [
+                (publisher or "none yet", count if owners[1:] else owners[0].since, "yes" if alive else "no")
+                for (publisher, alive), count in counts.items()
+            ],
+        )
 
 
 def _count(value: int | None) -> str:

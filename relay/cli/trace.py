@@ -5,7 +5,7 @@ from datetime import datetime
 
 import click
 
-from relay.cli.common import DurationType
+from relay.cli.common import DurationType, outbox_option
 from relay.cli.databases import (
     all_databases,
     kafka_settings,
@@ -33,6 +33,7 @@ from relay.ops.traced_event import EventStatus, TracedEvent
     show_default=True,
     help="For each search without an index.",
 )
+@outbox_option
 @json_option
 def trace(
     term: str, others: tuple[str, ...], since: datetime | None, limit: int, timeout: float, as_json: bool

@@ -6,6 +6,7 @@ from datetime import datetime
 import click
 from rich.markup import escape
 
+from relay.cli.common import outbox_option
 from relay.cli.databases import (
     all_databases,
     kafka_settings,
@@ -34,6 +35,7 @@ from relay.ops.verify import Reconciliation, Scope, Verifier
     show_default=True,
     help="Events listed for each kind of fault.",
 )
+@outbox_option
 @json_option
 def verify(
     others: tuple[str, ...],

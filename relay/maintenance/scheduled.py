@@ -134,8 +134,7 @@ class ScheduledService:
         self._own: dict[str, str] = {}
         self._next_measure = 0.0
         self._stalled_since: float | None = None
-        if outboxes is None:
-            metrics.start_scheduled(settings.outbox.table)
+        metrics.start_scheduled(settings.outbox.label)
 
     def _open(self, conn: Connection) -> Mover:
         database = self._settings.database
@@ -202,7 +201,6 @@ def _set_gauges(labels: Mapping[str, str], late: Mapping[str, Overdue]) -> None:
     for outbox, each in late.items():
         by_label[labels[outbox]].append(each)
     for label, figures in by_label.items():
-        metrics.start_scheduled(label)
         metrics.SCHEDULED_OVERDUE.labels(label).set(sum(each.events for each in figures))
         metrics.SCHEDULED_FAILED.labels(label).set(sum(each.failed for each in figures))
         metrics.SCHEDULED_AGE.labels(label).set(max(each.age for each in figures))

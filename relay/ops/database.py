@@ -67,6 +67,9 @@ class RelayDatabase(LazyDatabase):
             return []
         return [TenantDatabase(self, table) for table in find_outboxes(self.conn, self.settings)]
 
+    def refresh_tenants(self) -> None:
+        vars(self).pop("tenants", None)
+
     def outbox_names(self) -> list[str]:
         return [name for (name,) in self.conn.run(self._queries["outboxes"])]
 
@@ -85,8 +88,8 @@ class RelayDatabase(LazyDatabase):
         return self.command() + command.removeprefix("relay")
 
     def close(self) -> None:
-        for name in ("outbox", "tenants"):
-            vars(self).pop(name, None)
+        vars(self).pop("outbox", None)
+        self.refresh_tenants()
         super().close()
 
 

@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from relay.ops.database import RelayDatabase
+from relay.ops.parked import outbox_selector
 from relay.ops.scheduled import ScheduleStatus
 from relay.ops.skipped import explain_skipped
-from relay.ops.status import SinkStatus, Status, StoppedAggregates
+from relay.ops.status import OutboxStatus, SinkStatus, Status, StoppedAggregates
 from relay.outbox.candidacy import RESET
 from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, deletes
 
@@ -25,28 +27,8 @@ class StatusFinding:
 def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[StatusFinding]:
     for missed in status.unreached:
         yield StatusFinding("unreachable", missed.server, missed.error, db.command("doctor"))
-    outbox = status.outbox
-    stopped = outbox.owner.stopped if outbox and outbox.owner else None
-    if outbox and stopped:
-        yield StatusFinding("transactions_stopped", f"outbox {outbox.name}", stopped, db.command(*RESET))
-    if outbox and outbox.sequence_went_back:
-        yield StatusFinding(
-            "sequence_went_back", f"outbox {outbox.name}", SEQUENCE_WENT_BACK, db.command(*RESTART)
-        )
-    elif outbox and not stopped and (outbox.oldest_ready_age or 0) > max_age:
-        why = f"an event has waited {outbox.oldest_ready_age:,.0f} s, and nothing holds it: "
-        if any(missed.server == "kafka" for missed in status.unreached):
-            why += "Kafka cannot be reached"
-        elif any(pin.paused for pin in status.pins):
-            why += "a topic is paused for a repartition"
-        else:
-            why += "no publisher runs, or it is behind"
-        yield StatusFinding("backlog", f"outbox {outbox.name}", why, db.command("publish"))
-    if outbox and outbox.foreign_deletes:
-        why = deletes.explain(outbox.foreign_deletes)
-        yield StatusFinding("foreign_deletes", f"outbox {outbox.name}", why, db.command(*deletes.CLEAR))
-    if outbox and (restriction := outbox.row_security):
-        yield StatusFinding("hidden_rows", f"outbox {outbox.name}", restriction.problem, restriction.fix)
+    for outbox in status.outboxes:
+        yield from _of_outbox(db, status, outbox, max_age)
     for stop in status.stops:
         if stop.state != "locked" or stop.age > max_age:
             yield _of_stop(db, stop)
@@ -74,6 +56,31 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
             yield StatusFinding("overdue_saga", f"saga {saga.name}", why, db.command("run"))
 
 
+def _of_outbox(
+    db: RelayDatabase, status: Status, outbox: OutboxStatus, max_age: float
+) -> Iterator[StatusFinding]:
+    subject, command = f"outbox {outbox.name}", partial(db.command_on, outbox.name)
+    if stopped := outbox.owner and outbox.owner.stopped:
+        yield StatusFinding("transactions_stopped", subject, stopped, command(RESET))
+    if outbox.sequence_went_back:
+        yield StatusFinding("sequence_went_back", subject, SEQUENCE_WENT_BACK, command(RESTART))
+    elif not stopped and (outbox.oldest_ready_age or 0) > max_age:
+        why = f"an event has waited {outbox.oldest_ready_age:,.0f} s, and nothing holds it: "
+        if any(missed.server == "kafka" for missed in status.unreached):
+            why += "Kafka cannot be reached"
+        elif any(pin.paused for pin in status.pins):
+            why += "a topic is paused for a repartition"
+        else:
+            why += "no publisher runs, or it is behind"
+        yield StatusFinding("backlog", subject, why, db.command("publish"))
+    if outbox.foreign_deletes:
+        yield StatusFinding(
+            "foreign_deletes", subject, deletes.explain(outbox.foreign_deletes), command(deletes.CLEAR)
+        )
+    if restriction := outbox.row_security:
+        yield StatusFinding("hidden_rows", subject, restriction.problem, restriction.fix)
+
+
 NOT_MOVED = "no publisher runs, it is behind, or an open transaction has locked the aggregate"
 
 
@@ -91,7 +98,9 @@ def _of_stop(db: RelayDatabase, stop: StoppedAggregates) -> StatusFinding:
     subject, count = f"outbox {stop.outbox}", f"{stop.aggregates:,}"
     if stop.state == "parked":
         why = f"{count} parked event(s). The oldest: {stop.error}"
-        return StatusFinding("parked", subject, why, db.command("parked", "list", "--outbox"))
+        return StatusFinding(
+            "parked", subject, why, db.command("parked", "list", *outbox_selector(db.settings, stop.outbox))
+        )
     if stop.state == "locked":
         why = f"another transaction has locked rows of {count} aggregate(s) for {stop.age:,.0f} s"
         return StatusFinding("locked", subject, why, LOCKED_FIX)

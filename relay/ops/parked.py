@@ -6,7 +6,8 @@ A retry only makes the hold due. A running daemon then tries the event.
 import codecs
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from itertools import groupby
@@ -22,11 +23,13 @@ from relay.formats import SchemaNeeded, jsontext, load_format
 from relay.formats.text import as_text
 from relay.inbox.consumer.records import Received
 from relay.ops.causes import Cause, Failure, count_causes
+from relay.ops.outbox_failures import OutboxFailures
 from relay.ops.records import decoded_payload
 from relay.outbox.store import Store, open_store
+from relay.outbox.store.activity import require_unlocked
 from relay.outbox.store.held_events import HeldEvents, HeldRow
+from relay.outbox.store.tables import OutboxTable, find_outboxes, outbox_filter
 from relay.postgres import audit
-from relay.postgres.catalog import find_table
 from relay.postgres.connection import Connection, opening
 from relay.postgres.jsonb import dump_json
 from relay.postgres.migrations import require_migrated, schema_of
@@ -58,6 +61,7 @@ class Entry:
     row: int  # the order value in an outbox, the row's id in a sink
     lane: int | None
     failed_at: datetime | None = None  # the latest failure in a sink. An outbox does not record it
+    among_many: bool = field(default=False, kw_only=True)  # a command must then name its outbox
 
     @property
     def cause(self) -> str | None:
@@ -75,7 +79,7 @@ class Entry:
         """The command that retries the event which blocks this aggregate."""
         if self.error is None:
             return None
-        place = ["--sink", self.name] if self.side == "sink" else ["--outbox"]
+        place = ["--sink", self.name] if self.side == "sink" else ["--outbox", *[self.name] * self.among_many]
         blocker = self.blocked_by if self.state == "held" else self.event_id
         if blocker:
             which = ["--", blocker] if blocker.startswith("-") else [blocker]
@@ -84,7 +88,11 @@ class Entry:
         return retry_command(*place, *which)
 
     def fields(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("hold", "row", "lane")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("hold", "row", "lane", "among_many")
+        }
 
     def public(self) -> dict[str, object]:
         return {**self.fields(), "cause": self.cause, "fix": self.fix}
@@ -97,6 +105,7 @@ class Parked:
         require_migrated(conn, settings.database)
         self._conn, self._settings = conn, settings
         self._queries = Queries("ops/parked", schema=schema_of(settings.database))
+        self._opened: dict[str, tuple[Store, HeldEvents]] = {}
         # A lane or a hold is free again within one batch, unless its holder is frozen.
         self._begin = opening(
             settings.database.timeout, lock=settings.database.timeout * 0.8, index_plans=True
@@ -115,17 +124,13 @@ class Parked:
         conn, filters = self._conn, {"ids": list(ids) or None, "aggregate": aggregate}
         rows: list[Any] = []
         if outbox or sink is None:
+            is_shown = outbox_filter(conn, self._settings)
             for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
-                events = self._outbox_events if name == self._described else None
-                with conn.atomic(self._begin):
-                    if events:
-                        rows += events.find(list(ids) or None, aggregate)
-                    else:
-                        rows += conn.run(self._queries["heads_of_outbox"], **filters, outbox=name)
+                rows += self._of_outbox(name, list(ids) or None, aggregate) if is_shown(name) else []
         if sink is not None or not outbox:
             with conn.atomic(self._begin):
                 rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
-        entries = [Entry(*row) for row in rows]
+        entries = [Entry(*row, among_many=bool(self._settings.outbox.tables)) for row in rows]
         if topic is not None:
             entries = [entry for entry in entries if entry.topic == topic]
         return entries if error is None else _with_error(entries, error)
@@ -224,12 +229,12 @@ class Parked:
             if heads := [entry for entry in group if entry.hold in headed]:
                 conn.run(self._queries["release_in_sink"], **self._lock_sink_holds(heads))
         else:
-            self._outbox_events.discard(_held_rows(group))
+            self._open(group[0].name).discard(_held_rows(group))
 
     def _lock_and_read(self, group: list[Entry]) -> dict[Entry, Content]:
         """Waits until no daemon is trying the events, and reads those that are still there."""
         if group[0].side == "outbox":
-            self._outbox.lock_lane(group[0].lane or 0)
+            self._opened[group[0].name][0].lock_lane(group[0].lane or 0)
         else:
             self._lock_sink_holds(group)
         return self._read(group)
@@ -237,7 +242,7 @@ class Parked:
     def _read(self, group: list[Entry]) -> dict[Entry, Content]:
         if group[0].side == "sink":
             return {entry: _record_content(record) for entry, record in self._records(group).items()}
-        return {group[place]: row for place, row in self._outbox_events.read(_held_rows(group)).items()}
+        return {group[place]: row for place, row in self._open(group[0].name).read(_held_rows(group)).items()}
 
     def _as_value(self, entry: Entry, payload: bytes) -> bytes:
         """A corrected payload as its sink reads it. It may fetch a schema, so it runs outside any transaction."""
@@ -261,7 +266,7 @@ class Parked:
         if entry.side == "sink":
             self._conn.run(self._queries["correct_in_sink"], id=entry.row, payload=payload)
         else:
-            self._outbox_events.correct(_held_rows([entry])[0], payload)
+            self._open(entry.name).correct(_held_rows([entry])[0], payload)
 
     def _audit(self, action: str, contents: dict[Entry, Content], reasons: list[str | None]) -> None:
         self._conn.run(
@@ -274,27 +279,41 @@ class Parked:
         )
 
     @cached_property
-    def _described(self) -> str | None:
-        """The outbox that the settings describe."""
-        table = find_table(self._conn, self._settings.outbox.table, "outbox.table")
-        return f"{table.schema}.{table.name}" if table else None
+    def _described(self) -> dict[str, OutboxTable]:
+        """The outboxes that the settings describe."""
+        return {table.name: table for table in find_outboxes(self._conn, self._settings)}
 
     def _own_groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         """Groups the events for transactions. Raises if one is in an outbox that the settings do not describe."""
         for name in {entry.name for entry in entries if entry.side == "outbox"}:
-            if name != self._described or name != self._outbox.name:
+            if name not in self._described:
                 raise RelayError(
                     f"This event is in {name}.", fix="Run the command with that publisher's settings."
                 )
+            self._open(name)
         return _groups(entries)
 
-    @cached_property
-    def _outbox(self) -> Store:
-        return open_store(self._conn, self._settings)
+    def _open(self, outbox: str) -> HeldEvents:
+        """Outside any transaction."""
+        if outbox not in self._opened:
+            store = open_store(self._conn, self._described[outbox].settings(self._settings))
+            self._opened[outbox] = store, HeldEvents(store)
+        return self._opened[outbox][1]
 
-    @cached_property
-    def _outbox_events(self) -> HeldEvents:
-        return HeldEvents(self._outbox)
+    def _of_outbox(self, name: str, ids: list[str] | None, aggregate: str | None) -> list[Any]:
+        """If the table cannot be read, its holds still say which events are parked."""
+        conn, is_one_of_many = self._conn, self._settings.outbox.is_many
+        if name in self._described:
+            with OutboxFailures().noting(name, conn) if is_one_of_many else nullcontext():
+                if is_one_of_many:
+                    require_unlocked(conn, self._settings, self._described[name])
+                events = self._open(name)
+                with conn.atomic(self._begin):
+                    return events.find(ids, aggregate)
+        with conn.atomic(self._begin):
+            return conn.run(
+                self._queries["heads_of_outbox"], ids=ids, aggregate=aggregate, outbox=name
+            ).fetchall()
 
 
 def causes_among(entries: Sequence[Entry]) -> list[Cause]:
@@ -311,6 +330,11 @@ def causes_among(entries: Sequence[Entry]) -> list[Cause]:
         for e in entries
         if e.blocks and e.error is not None
     )
+
+
+def outbox_selector(settings: Settings, outbox: str) -> list[str]:
+    """The words with which `relay parked` chooses this outbox."""
+    return ["--outbox", outbox] if settings.outbox.tables else ["--outbox"]
 
 
 def retry_command(*selectors: str) -> str:

@@ -66,3 +66,8 @@ def _reader(sink: SinkSettings, registry: RegistrySettings, *, finds_ids: bool =
 def _read(reader: RecordReader, record: Received) -> Received:
     position = (record.topic, record.partition, record.offset, record.timestamp)
     return reader.fetch_and_read(*position, record.key, record.value, record.raw_headers)
+
+
+def is_of_another_outbox(record: Received, chosen: str | None) -> bool:
+    """For --outbox. The tables of `outbox.tables` may share a topic."""
+    return bool(chosen and record.headers.get("outbox", chosen) != chosen)

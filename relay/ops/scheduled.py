@@ -9,6 +9,7 @@ from psycopg import sql
 from relay.errors import RelayError
 from relay.maintenance.scheduled import MOST_COUNTED, Mover, Overdue
 from relay.ops.database import RelayDatabase
+from relay.outbox.store.tables import find_outboxes
 from relay.postgres import audit
 from relay.postgres.connection import opening
 from relay.postgres.queries import Queries, commas, compose, fragment
@@ -65,7 +66,9 @@ def find_scheduled(
     overdue: bool = False,
 ) -> list[ScheduledEvent]:
     """The soonest events that have, in each of `columns` that is not empty, one of its values."""
-    outboxes = db.outbox_names()
+    outboxes, outbox = db.outbox_names(), db.settings.chosen_outbox if outbox is None else outbox
+    if outbox is not None and outbox not in outboxes and db.settings.outbox.tables:
+        outbox = find_outboxes(db.conn, db.settings.choosing(outbox))[0].name
     if outbox is not None and outbox not in outboxes:
         raise RelayError(f"{db.name} has no outbox {outbox!r}.", fix=f"It has: {', '.join(outboxes)}.")
     conditions = [compose("due <= now()" if overdue else "true")] + [

@@ -11,14 +11,16 @@ from relay.kafka.cluster import Cluster, TopicInfo, partitions_of
 from relay.kafka.groups import members_of
 from relay.kafka.scanner import scan
 from relay.maintenance.database import KnownSink, configured_sinks
-from relay.ops.causes import Cause, count_causes, read_failures
+from relay.ops.causes import Cause, Failure, count_causes, read_failures
 from relay.ops.database import RelayDatabase
 from relay.ops.scheduled import ScheduleStatus, read_schedules
 from relay.ops.skipped import Skipped, read_skipped
 from relay.ops.transactions import OwnerStatus, owner_status
-from relay.ops.unreachable import Unreachable, noting_unreachable
+from relay.ops.unreachable import Unreachable, noting_unreachable, read_each_outbox
+from relay.outbox.store import Store
 from relay.outbox.store.deletes import Deletes
 from relay.outbox.store.row_security import Restriction, find_restriction
+from relay.outbox.store.tables import outbox_filter
 from relay.postgres.connection import opening
 from relay.postgres.queries import Queries
 
@@ -121,7 +123,8 @@ class Status:
 
     database: str
     causes: list[Cause] = field(default_factory=list)
-    outbox: OutboxStatus | None = None
+    outbox: OutboxStatus | None = None  # unless the settings describe many
+    outboxes: list[OutboxStatus] = field(default_factory=list)
     other_outboxes: list[str] = field(default_factory=list)  # which these settings do not describe
     stops: list[StoppedAggregates] = field(default_factory=list)
     scheduled: list[ScheduleStatus] = field(default_factory=list)
@@ -134,7 +137,7 @@ class Status:
 def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
     status, sinks, pins = Status(db.name), configured_sinks(db.settings), []
     with noting_unreachable("database", status.unreached), db.bounded():
-        sinks = db.sinks()
+        sinks = {} if db.settings.chosen_outbox else db.sinks()
         pins = db.pins() if db.settings.outbox.partitions == "pinned" else []
     has_offsets = not status.unreached
     status.pins = [PinStatus(topic, count, paused) for topic, _, count, paused in pins]
@@ -144,11 +147,14 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
             _read_holds(db, status, max_age)
             status.other_outboxes = db.outbox_names()
             status.scheduled = read_schedules(db)
+            _leave_out_others(db, status)
     if not status.unreached:
         with noting_unreachable("outbox", status.unreached):
-            if outbox := _read_outbox(db):
-                status.outbox = outbox
-                status.other_outboxes.remove(outbox.name)
+            read_each_outbox(db, status.unreached, lambda store: status.outboxes.append(_read_outbox(store)))
+            described = {*(outbox.name for outbox in status.outboxes), *(t.table.name for t in db.tenants)}
+            status.other_outboxes = [name for name in status.other_outboxes if name not in described]
+            if db.settings.chosen_outbox or not db.settings.outbox.is_many:
+                status.outbox = next(iter(status.outboxes), None)
     if not any(missed.server == "database" for missed in status.unreached):
         # Last of the database's figures: it alone has no bound, and a timeout must not cost the others.
         with noting_unreachable("database", status.unreached):
@@ -199,17 +205,30 @@ def _read_holds(db: RelayDatabase, status: Status, max_age: float) -> None:
             sink.skipped = read_skipped(db, sink.name, sink.topics)
 
 
+def _leave_out_others(db: RelayDatabase, status: Status) -> None:
+    is_shown = outbox_filter(db.conn, db.settings)
+    status.other_outboxes = list(filter(is_shown, status.other_outboxes))
+    status.stops = [stop for stop in status.stops if is_shown(stop.outbox)]
+    status.scheduled = [schedule for schedule in status.scheduled if is_shown(schedule.outbox)]
+    if db.settings.chosen_outbox:
+        status.sagas = []
+
+
 def _read_causes(db: RelayDatabase) -> list[Cause]:
+    is_shown = outbox_filter(db.conn, db.settings)
+
+    def is_counted(failure: Failure) -> bool:
+        side, _, name = failure.source.partition(" ")
+        return is_shown(name) if side == "outbox" else not db.settings.chosen_outbox
+
     with db.conn.atomic(opening(db.settings.database.timeout, index_plans=True)):
         failures = read_failures(db.conn, db.schema)
-    return count_causes(failures)
+    return count_causes(filter(is_counted, failures))
 
 
-def _read_outbox(db: RelayDatabase) -> OutboxStatus | None:
-    if (outbox := db.outbox) is None:
-        return None
+def _read_outbox(outbox: Store) -> OutboxStatus:
     lost = Deletes(outbox).count()
-    restriction = find_restriction(db.conn, db.settings, outbox.mapping.table)
+    restriction = find_restriction(outbox.conn, outbox.settings, outbox.mapping.table)
     backlog, ready_age = outbox.backlog(), outbox.oldest_ready_age()
     timed = "created_at" in outbox.mapping.columns
     ages: tuple[float | None, float | None] = (backlog.oldest_age, ready_age) if timed else (None, None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 
 import psycopg
 
@@ -17,12 +18,19 @@ from relay.kafka.partitioner import java_partition
 from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
 from relay.ops.findings import LOCKED_FIX, NOT_MOVED, gap_command, start_command, waiting_fix
-from relay.ops.parked import Parked
-from relay.ops.records import CLOCK_SLACK, as_read_by, decoded_payload, scan_events, unwrapped_key
+from relay.ops.parked import Parked, outbox_selector
+from relay.ops.records import (
+    CLOCK_SLACK,
+    as_read_by,
+    decoded_payload,
+    is_of_another_outbox,
+    scan_events,
+    unwrapped_key,
+)
 from relay.ops.scheduled import ScheduledEvent, find_scheduled
 from relay.ops.sink_lookup import find_in_sink, ids_of_aggregate
 from relay.ops.traced_event import Blocker, EventStatus, RecordPosition, TracedEvent
-from relay.ops.unreachable import Unreachable, noting_unreachable
+from relay.ops.unreachable import Unreachable, noting_unreachable, read_each_outbox
 from relay.outbox.delivery.encoder import key_converter
 from relay.outbox.store import Store
 from relay.outbox.store.history import History, Search, TracedRow
@@ -75,6 +83,7 @@ class Tracer:
         self._members: dict[str, int] = {}
         self._key_converters: list[Converter] = []
         self._searched_whole = False
+        self._chosen: str | None = None  # by --outbox
 
     def run(self) -> Trace:
         """Searches schedules, outboxes, topics and sinks in turn, so an event that moves meanwhile is still found."""
@@ -104,9 +113,11 @@ class Tracer:
             with noting_unreachable(db.name, trace.unreached):
                 self._sinks += [(db, sink) for sink in db.sinks().values()]
                 self._pins |= {topic: count for topic, _, count, _ in db.pins()}
-                if db.outbox:
-                    self._from_outbox(db, db.outbox)
-        if not any(event.outbox and event.outbox.state == "published" for event in self._events.values()):
+                read_each_outbox(db, trace.unreached, partial(self._from_outbox, db))
+        # A sink does not know which outbox an event came from.
+        if not (
+            self._chosen or any(e.outbox and e.outbox.state == "published" for e in self._events.values())
+        ):
             for db, sink in self._sinks:
                 with noting_unreachable(db.name, trace.unreached):
                     self._from_sink(db, sink)
@@ -123,6 +134,7 @@ class Tracer:
             self._check_publication(event)
 
     def _from_outbox(self, db: RelayDatabase, outbox: Store) -> None:
+        self._chosen = outbox.name if db.settings.chosen_outbox else self._chosen
         if convert := key_converter(db.settings.outbox, outbox.mapping.columns):
             self._key_converters.append(convert)
         history = History(outbox)
@@ -218,7 +230,8 @@ class Tracer:
         with closing(scan_events(self._kafka, stretches)) as records:
             for count, record in enumerate(records):
                 aggregate = term if record.aggregate_id == term else self._aggregate_of(record)
-                if record.id in self._events or term in (record.id, aggregate):
+                is_wanted = record.id in self._events or term in (record.id, aggregate)
+                if is_wanted and not is_of_another_outbox(record, self._chosen):
                     self._note_record(record, aggregate)
                 if count % 1000 == 0:
                     self._report(count, total)
@@ -354,7 +367,9 @@ def _hold_in_outbox(
             ["--", head] if head and head.startswith("-") else [head or f"--aggregate={event.aggregate_id}"]
         )
         why = f"{head or 'an event without an id'} is parked: {error}"
-        fix = db.command("parked", "retry", "--outbox", *which)
+        fix = db.command(
+            "parked", "retry", *outbox_selector(db.settings, status.where.removeprefix("outbox ")), *which
+        )
     else:
         why, fix = error, LOCKED_FIX if state == "locked" else waiting_fix(db, event.topic or "", error)
     event.blockers.append(Blocker(status.where, why, fix))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from math import inf
 
 from relay.config import Settings
@@ -22,9 +23,9 @@ from relay.kafka.scanner import Stretches, scan
 from relay.kafka.subscriptions import expand
 from relay.maintenance.database import KnownSink
 from relay.ops.database import RelayDatabase
-from relay.ops.records import CLOCK_SLACK, as_read_by, scan_events, unwrapped_key
+from relay.ops.records import CLOCK_SLACK, as_read_by, is_of_another_outbox, scan_events, unwrapped_key
 from relay.ops.sink_lookup import find_in_sink
-from relay.ops.unreachable import Unreachable, noting_unreachable
+from relay.ops.unreachable import Unreachable, noting_unreachable, read_each_outbox
 from relay.outbox.store import Store
 from relay.outbox.store.history import History, Selection
 from relay.postgres.queries import Queries, fragment
@@ -118,6 +119,7 @@ class Verifier:
         self._scope, self._limit, self._progress = scope, limit, report
         self._report = Reconciliation()
         self._has_outbox = False
+        self._chosen: str | None = None  # by --outbox
         self._sinks: list[tuple[RelayDatabase, KnownSink]] = []
 
     def run(self) -> Reconciliation:
@@ -136,12 +138,11 @@ class Verifier:
         if patterns_in(self._scope.topics):
             self._scope = replace(self._scope, topics=self._matching(self._scope.topics))
         report, scope, topics = self._report, self._scope, set()
-        for source, db in enumerate(self._databases):
+        for db in self._databases:
             with noting_unreachable(db.name, report.unreached):
                 self._sinks += [(db, sink) for sink in db.sinks().values()]
                 topics |= {topic for topic, *_ in db.pins()}
-                if db.outbox:
-                    self._read_outbox(source, db, db.outbox)
+                read_each_outbox(db, report.unreached, partial(self._read_outbox, db))
         topics |= {topic for (topic,) in self._ask("written_topics")}
         infos = None
         with noting_unreachable("kafka", report.unreached):
@@ -170,7 +171,9 @@ class Verifier:
             raise RelayError(f"No topic matches {', '.join(entries)}.")
         return topics
 
-    def _read_outbox(self, source: int, db: RelayDatabase, outbox: Store) -> None:
+    def _read_outbox(self, db: RelayDatabase, outbox: Store) -> None:
+        source = f"{db.name} {outbox.name}"
+        self._chosen = outbox.name if db.settings.chosen_outbox else self._chosen
         scope, self._has_outbox = self._scope, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
@@ -243,6 +246,8 @@ class Verifier:
             for done, r in enumerate(scan_events(self._kafka, stretches)):
                 if done % _BATCH == 0:
                     self._progress("Reading Kafka", done, total)
+                if is_of_another_outbox(r, self._chosen):
+                    continue
                 for number, db, sink in custom_sinks:
                     read = as_read_by(sink.settings, db.settings.registry, r)
                     self._add(
@@ -251,7 +256,8 @@ class Verifier:
                 created = r.occurred_at and r.occurred_at.timestamp()
                 key = unwrapped_key(r, self._kafka.registry) if wrapped else r.aggregate_id
                 key = key and key[:1024]
-                yield r.topic, r.id, r.partition, r.offset, key, r.sequence, created, r.timestamp / 1000
+                times = created, r.timestamp / 1000
+                yield r.topic, r.id, r.partition, r.offset, key, r.sequence, *times, r.headers.get("outbox")
 
         self._add("record", rows())
         self._ledger.executescript(_LEDGER["index"].decode())

@@ -7,7 +7,7 @@ PRAGMA synchronous = OFF;
 PRAGMA temp_store = FILE;
 PRAGMA cache_size = -16000;
 CREATE TABLE written (source, topic, id, aggregate, sequence, created, published, baselined);
-CREATE TABLE records (topic, id, part, pos, key, sequence, created, sent);
+CREATE TABLE records (topic, id, part, pos, key, sequence, created, sent, outbox);
 CREATE TABLE readings (sink, topic, part, pos, id, wanted, PRIMARY KEY (sink, topic, part, pos)) WITHOUT ROWID;
 CREATE TABLE topics (topic PRIMARY KEY, horizon, compacted, whole);
 CREATE TABLE sink_entries (topic, part, pos, id, key, state, aggregate, at_topic, at_part, at_pos, arrival);
@@ -17,7 +17,7 @@ CREATE TABLE offsets (topic, part, next, pruned_below, began, PRIMARY KEY (topic
 INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: add_record
-INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?);
+INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: add_reading
 INSERT OR IGNORE INTO readings VALUES (?, ?, ?, ?, ?, ?);
@@ -51,8 +51,8 @@ WHERE published AND NOT baselined AND NOT EXISTS (SELECT 1 FROM records r WHERE 
 -- Beside min(), SQLite takes the other columns from the row that has the minimum.
 CREATE TABLE firsts AS
 SELECT r.*, w.source, coalesce(w.sequence, r.sequence) AS place
-FROM (SELECT topic, id, part, pos, key, sequence, created, min(sent) AS sent, sum(copies) AS copies
-      FROM (SELECT topic, id, part, min(pos) AS pos, key, sequence, created, sent, count(*) AS copies
+FROM (SELECT topic, id, part, pos, key, sequence, created, outbox, min(sent) AS sent, sum(copies) AS copies
+      FROM (SELECT topic, id, part, min(pos) AS pos, key, sequence, created, sent, outbox, count(*) AS copies
             FROM records GROUP BY topic, id, part)
       GROUP BY topic, id) r
 LEFT JOIN written w ON w.rowid = (SELECT rowid FROM written WHERE (topic, id) = (r.topic, r.id))
@@ -83,7 +83,7 @@ SELECT topic, id, key, copies, part, pos FROM firsts WHERE copies > 1 ORDER BY t
 -- name: disorder_in_topic
 -- An event older than the topic's horizon may be a repeat of a record that has expired.
 SELECT topic, id, key, place, part, pos, highest FROM (
-    SELECT f.*, max(place) OVER (PARTITION BY topic, part, key, source ORDER BY pos) AS highest
+    SELECT f.*, max(place) OVER (PARTITION BY topic, part, key, coalesce(source, outbox) ORDER BY pos) AS highest
     FROM firsts f JOIN topics t USING (topic)
     WHERE key IS NOT NULL AND place IS NOT NULL AND NOT t.compacted
       AND (t.horizon IS NULL OR f.created > t.horizon)

@@ -57,3 +57,6 @@ SELECT count(pg_advisory_xact_lock(token)) FROM unnest(%(tokens)s::bigint[]) AS 
 
 -- name: valid_tokens
 SELECT token FROM {schema}.owners WHERE token = ANY (%(tokens)s::bigint[]) AND stopped IS NULL;
+
+-- name: not_dropped
+SELECT outbox FROM {schema}.outboxes WHERE {schema}.outbox_table(outbox) IS NOT NULL;

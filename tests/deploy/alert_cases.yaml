@@ -185,6 +185,21 @@ tests:
               summary: "stuck: a scheduled event of outbox is 2m 0s overdue."
               runbook_url: docs/runbook.md#relayscheduledoverdue
 
+  - name: "RelayOutboxesFailing: not for a tenant that is migrated a moment after it was created"
+    interval: 1m
+    input_series:
+      - {series: 'relay_outbox_failing_tables{job="broken",instance="a",outbox="t_*.outbox"}', values: 0 0 2x10}
+      - {series: 'relay_outbox_failing_tables{job="new",instance="a",outbox="t_*.outbox"}', values: 0 0 1 0x9}
+    alert_rule_test:
+      - {alertname: RelayOutboxesFailing, eval_time: 3m, exp_alerts: []}
+      - alertname: RelayOutboxesFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: broken, outbox: t_*.outbox}
+            exp_annotations:
+              summary: "broken: the relay keeps failing on 2 table(s) of t_*.outbox."
+              runbook_url: docs/runbook.md#relayoutboxesfailing
+
   - name: "RelayCallsBehind: not for a burst that is worked off"
     interval: 1m
     input_series:

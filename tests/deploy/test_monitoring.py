@@ -26,6 +26,8 @@ PANEL_QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel
 OVERLAYS = {each["name"]: each["expr"] for each in BOARD["annotations"]["list"]}
 # Each needs a table, a group or a handler of its own, and is moved by the test of what it reports.
 MOVED_ELSEWHERE = {
+    "relay_outbox_tables",
+    "relay_outbox_failing_tables",
     "relay_scheduled_overdue_events",
     "relay_scheduled_oldest_overdue_age_seconds",
     "relay_scheduled_failed_events",

@@ -25,6 +25,14 @@ groups:
           summary: "{{ $labels.job }}: a scheduled event of {{ $labels.outbox }} is {{ $value | humanizeDuration }} overdue."
           runbook_url: docs/runbook.md#relayscheduledoverdue
 
+      - alert: RelayOutboxesFailing
+        expr: max by (namespace, job, outbox) (relay_outbox_failing_tables{job!=""}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: the relay keeps failing on {{ $value }} table(s) of {{ $labels.outbox }}."
+          runbook_url: docs/runbook.md#relayoutboxesfailing
+
       - alert: RelaySinkBehind
         expr: |
           max by (namespace, job, sink) (relay_sink_oldest_record_age_seconds{job!=""})

@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from relay.outbox.store.base import Store
 from relay.outbox.store.mapping import describes_own_table
 from relay.postgres.catalog import find_table
 from relay.postgres.connection import Connection
+from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 
 _QUERIES = Queries("outbox/tenants")
@@ -90,6 +91,16 @@ def _chosen(tables: list[OutboxTable], name: str, settings: Settings) -> list[Ou
     raise RelayError(
         f"{name!r} {problem} of {settings.outbox.label}.", fix=near and f"Give one of them, such as {near}."
     )
+
+
+def outbox_filter(conn: Connection, settings: Settings) -> Callable[[str], bool]:
+    """Says which outboxes' state a command is about. What a dropped tenant has left needs no attention."""
+    if settings.chosen_outbox:
+        return {table.name for table in find_outboxes(conn, settings)}.__contains__
+    if settings.outbox.tables:
+        query = Queries("outbox/tenants", schema=schema_of(settings.database))["not_dropped"]
+        return {name for (name,) in conn.run(query)}.__contains__
+    return lambda _: True
 
 
 def words_for(settings: Settings, outbox: str, words: Iterable[str]) -> list[str]:

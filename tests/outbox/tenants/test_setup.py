@@ -56,7 +56,7 @@ def test_emit_follows_the_search_path_and_refuses_without_an_outbox(tenants):
             conn.execute(f"SET search_path = {path}")
             api.emit(conn, "order", 1, "Paid", {})
         assert rows(database, "tenant_1", "tenant_7") == [1, 3]
-        conn.execute("CREATE SCHEMA tenant_new; CREATE TABLE tenant_new.outbox (LIKE tenant_1.outbox)")
+        database.execute("CREATE SCHEMA tenant_new; CREATE TABLE tenant_new.outbox (LIKE tenant_1.outbox)")
         for path, message in (
             ("public", "has no outbox"),
             ("tenant_new, tenant_1", "tenant_new.outbox is not set up"),
