@@ -1,26 +1,27 @@
-"""The Python wrapper of the `emit` SQL function."""
+"""The Python wrappers of the SQL functions `emit`, `emit_at` and `cancel_scheduled`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 from uuid import UUID
 
-import psycopg
 from psycopg import sql
-from psycopg.rows import scalar_row
 from psycopg.types.json import Jsonb
 
 from relay.event import TRACE_HEADERS, Event
+from relay.postgres.borrowed import borrow, borrow_async, server_error
 from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries, compose
 
 _BINARY = (bytes, bytearray, memoryview)
 _SENT_AS_IT_IS = (type(None), Jsonb, *_BINARY)
+_UNDEFINED_FUNCTION = "42883"
 
 
 def emit(
-    conn: psycopg.Connection[Any],
+    conn: Any,
     aggregate_type: str,
     aggregate_id: str | int | UUID,
     event_type: str,
@@ -34,17 +35,19 @@ def emit(
 ) -> str:
     """Writes an event to the outbox in `conn`'s transaction, and returns its id.
 
+    `conn` is a psycopg or psycopg2 connection, a SQLAlchemy Session or Connection, or Django's connection.
     Blocks while another open transaction has emitted for the same aggregate. A payload of None is a
     tombstone, and bytes go to a bytea column as they are. The trace headers of `cause` are passed on.
     `function` is SCHEMA.NAME of the SQL function.
     """
     values = _values(aggregate_type, aggregate_id, event_type, payload, headers, topic, event_id, cause)
-    with psycopg.Cursor(conn, row_factory=scalar_row) as cursor, _statement(function, payload) as call:
-        return str(cursor.execute(call, values).fetchone())
+    with _statement("call", function, payload) as call:
+        [(new_id,)] = borrow(conn, "Use `await emit_async(...)`.").fetch(call, values)
+    return str(new_id)
 
 
 async def emit_async(
-    conn: psycopg.AsyncConnection[Any],
+    conn: Any,
     aggregate_type: str,
     aggregate_id: str | int | UUID,
     event_type: str,
@@ -56,21 +59,86 @@ async def emit_async(
     cause: Event | None = None,
     function: str = "relay.emit",
 ) -> str:
-    """`emit` for an asynchronous connection."""
+    """`emit` for psycopg's AsyncConnection, asyncpg, or SQLAlchemy's AsyncSession or AsyncConnection."""
     values = _values(aggregate_type, aggregate_id, event_type, payload, headers, topic, event_id, cause)
-    async with psycopg.AsyncCursor(conn, row_factory=scalar_row) as cursor:
-        with _statement(function, payload) as call:
-            await cursor.execute(call, values)
-        return str(await cursor.fetchone())
+    with _statement("call", function, payload) as call:
+        [(new_id,)] = await borrow_async(conn, "Use `emit(...)`.").fetch(call, values)
+    return str(new_id)
+
+
+def emit_at(
+    conn: Any,
+    due: datetime | timedelta,
+    aggregate_type: str,
+    aggregate_id: str | int | UUID,
+    event_type: str,
+    payload: Any,
+    *,
+    headers: Mapping[str, str] | None = None,
+    topic: str | None = None,
+    event_id: str | UUID | None = None,
+    schedule_key: str | None = None,
+    cause: Event | None = None,
+    function: str = "relay.emit_at",
+) -> str | None:
+    """`emit`, for an event that enters the outbox at `due`: a time with a zone, or a delay by the server's clock.
+
+    It replaces a waiting event with the same `schedule_key`. Returns the id that the event will have, or None if
+    the outbox numbers its events.
+    """
+    values = _values(aggregate_type, aggregate_id, event_type, payload, headers, topic, event_id, cause)
+    values |= _schedule(due, schedule_key)
+    with _statement("call_at", function, payload) as call:
+        [(new_id,)] = borrow(conn, "Use `await emit_at_async(...)`.").fetch(call, values)
+    return None if new_id is None else str(new_id)
+
+
+async def emit_at_async(
+    conn: Any,
+    due: datetime | timedelta,
+    aggregate_type: str,
+    aggregate_id: str | int | UUID,
+    event_type: str,
+    payload: Any,
+    *,
+    headers: Mapping[str, str] | None = None,
+    topic: str | None = None,
+    event_id: str | UUID | None = None,
+    schedule_key: str | None = None,
+    cause: Event | None = None,
+    function: str = "relay.emit_at",
+) -> str | None:
+    """`emit_at` for an asynchronous connection or session."""
+    values = _values(aggregate_type, aggregate_id, event_type, payload, headers, topic, event_id, cause)
+    values |= _schedule(due, schedule_key)
+    with _statement("call_at", function, payload) as call:
+        [(new_id,)] = await borrow_async(conn, "Use `emit_at(...)`.").fetch(call, values)
+    return None if new_id is None else str(new_id)
+
+
+def cancel_scheduled(conn: Any, schedule_key: str, *, function: str = "relay.cancel_scheduled") -> bool:
+    """Removes the waiting event with this key. True means that it is never sent, if `conn`'s transaction commits."""
+    borrowed = borrow(conn, "Use `await cancel_scheduled_async(...)`.")
+    [(cancelled,)] = borrowed.fetch(_call("call_cancel", function), {"schedule_key": schedule_key})
+    return bool(cancelled)
+
+
+async def cancel_scheduled_async(
+    conn: Any, schedule_key: str, *, function: str = "relay.cancel_scheduled"
+) -> bool:
+    """`cancel_scheduled` for an asynchronous connection or session."""
+    borrowed = borrow_async(conn, "Use `cancel_scheduled(...)`.")
+    [(cancelled,)] = await borrowed.fetch(_call("call_cancel", function), {"schedule_key": schedule_key})
+    return bool(cancelled)
 
 
 @contextmanager
-def _statement(function: str, payload: Any) -> Iterator[bytes]:
+def _statement(query: str, function: str, payload: Any) -> Iterator[bytes]:
     is_binary = isinstance(payload, _BINARY)
     try:
-        yield _call(function, "bytea" if is_binary else "jsonb")
-    except psycopg.errors.UndefinedFunction as error:
-        if not is_binary:
+        yield _call(query, function, is_binary)
+    except Exception as error:
+        if not (is_binary and (found := server_error(error)) and found[0] == _UNDEFINED_FUNCTION):
             raise
         raise TypeError(
             f"{function} takes no bytes. That needs an outbox whose payload column is bytea, and `relay migrate`"
@@ -78,9 +146,26 @@ def _statement(function: str, payload: Any) -> Iterator[bytes]:
 
 
 @cache
-def _call(function: str, payload_type: str) -> bytes:
-    name = sql.Identifier(*function.rsplit(".", 1))
-    return Queries("outbox/emit", function=name, payload=compose(payload_type))["call"]
+def _call(query: str, function: str, is_binary: bool = False) -> bytes:
+    name, payload = sql.Identifier(*function.rsplit(".", 1)), compose("bytea" if is_binary else "text::jsonb")
+    return Queries("outbox/emit", function=name, payload=payload)[query]
+
+
+def _schedule(due: object, schedule_key: str | None) -> dict[str, object]:
+    return {"schedule_key": schedule_key, **time_or_delay(due, "due")}
+
+
+def time_or_delay(given: object, argument: str) -> dict[str, object]:
+    """The query parameters `due` and `delay`, of which one is None."""
+    if isinstance(given, timedelta):  # in seconds, since an interval's days follow the session's time zone
+        return {"due": None, "delay": f"{given.total_seconds():f} seconds"}
+    if not isinstance(given, datetime):
+        raise TypeError(f"{argument} is a datetime or a timedelta, not a {type(given).__name__}")
+    if given.utcoffset() is None:
+        raise ValueError(
+            f"{argument} has no time zone. Give it one, as datetime.now(UTC) does, or pass a timedelta"
+        )
+    return {"due": given.isoformat(), "delay": None}
 
 
 def _values(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import sql
-from psycopg.rows import tuple_row
 
+from relay.postgres.borrowed import borrow, borrow_async, server_error
 from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries
 
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 
 
 def once(
-    conn: psycopg.Connection[Any],
+    conn: Any,
     scope: str,
     key: str,
     request: Any,
@@ -50,20 +50,22 @@ def once(
 
     The key, `work`'s writes on `conn` and the response share a transaction: the open one, or else a new one.
     If `work` raises, none of them is kept. `request` is bytes or a JSON value, which a repeat must match.
+    `conn` is a connection or session, as for `relay.emit`.
     """
     queries, values = _queries(schema), _values(scope, key, request, keep)
-    with conn.transaction(), psycopg.Cursor(conn, row_factory=tuple_row) as cursor:
+    borrowed = borrow(conn, "Use `await once_async(...)`.")
+    with borrowed.transaction():
         with _key_errors():
-            [(repeated, stored)] = cursor.execute(queries["begin"], values).fetchall()
+            [(repeated, stored)] = borrowed.fetch(queries["begin"], values)
         if not repeated:
             with _no_quiet_rollback():
                 values["response"] = _encode(work())
-            [(stored,)] = cursor.execute(queries["finish"], values).fetchall()
+            [(stored,)] = borrowed.fetch(queries["finish"], values)
     return Result(json.loads(stored or "null"), repeated)
 
 
 async def once_async(
-    conn: psycopg.AsyncConnection[Any],
+    conn: Any,
     scope: str,
     key: str,
     request: Any,
@@ -72,17 +74,16 @@ async def once_async(
     keep: timedelta | None = _DAY,
     schema: str = "relay",
 ) -> Result:
-    """`once` for an asynchronous connection."""
+    """`once` for an asynchronous connection or session."""
     queries, values = _queries(schema), _values(scope, key, request, keep)
-    async with conn.transaction(), psycopg.AsyncCursor(conn, row_factory=tuple_row) as cursor:
+    borrowed = borrow_async(conn, "Use `once(...)`.")
+    async with borrowed.transaction():
         with _key_errors():
-            await cursor.execute(queries["begin"], values)
-        [(repeated, stored)] = await cursor.fetchall()
+            [(repeated, stored)] = await borrowed.fetch(queries["begin"], values)
         if not repeated:
             with _no_quiet_rollback():
                 values["response"] = _encode(await work())
-            await cursor.execute(queries["finish"], values)
-            [(stored,)] = await cursor.fetchall()
+            [(stored,)] = await borrowed.fetch(queries["finish"], values)
     return Result(json.loads(stored or "null"), repeated)
 
 
@@ -109,9 +110,10 @@ def _encode(response: object) -> str:
 def _key_errors() -> Iterator[None]:
     try:
         yield
-    except psycopg.Error as error:
-        if kind := {"RL409": KeyInUse, "RL422": KeyReused}.get(error.sqlstate or ""):
-            raise kind(error.diag.message_primary) from None
+    except Exception as error:
+        state, message = server_error(error) or ("", "")
+        if kind := {"RL409": KeyInUse, "RL422": KeyReused}.get(state):
+            raise kind(message) from None
         raise
 
 

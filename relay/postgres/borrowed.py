@@ -24,7 +24,6 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
-from psycopg.types.json import Jsonb
 
 from relay.postgres.queries import Queries
 
@@ -335,6 +334,9 @@ def _positional(query: bytes, values: Values, *, numbered: bool) -> tuple[str, t
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Jsonb):
-        return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()
-    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+    """A value as psycopg would send it, in a type that every driver takes."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if value is None or type(value) is str:
+        return value
+    return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()

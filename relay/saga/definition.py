@@ -9,10 +9,10 @@ from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
-import psycopg
 from psycopg import sql
 
 from relay.config.values import TOPIC_RULE, is_legal_topic
+from relay.postgres.borrowed import borrow, borrow_async
 from relay.postgres.jsonb import dump_json
 from relay.postgres.queries import Queries
 
@@ -91,30 +91,32 @@ class Saga:
 
     def start(
         self,
-        conn: psycopg.Connection[Any],
+        conn: Any,
         saga_id: str | int | UUID,
         data: Mapping[str, Any] | None = None,
         *,
         traceparent: str | None = None,
         schema: str = "relay",
     ) -> bool:
-        """Starts a saga when `conn`'s transaction commits. Returns False if this id already has one."""
-        with psycopg.Cursor(conn) as cursor:
-            return bool(cursor.execute(*self._insertion(saga_id, data, traceparent, schema)).rowcount)
+        """Starts a saga when `conn`'s transaction commits. Returns False if this id already has one.
+
+        `conn` is a connection or session, as for `relay.emit`.
+        """
+        borrowed = borrow(conn, "Use `await start_async(...)`.")
+        return bool(borrowed.fetch(*self._insertion(saga_id, data, traceparent, schema)))
 
     async def start_async(
         self,
-        conn: psycopg.AsyncConnection[Any],
+        conn: Any,
         saga_id: str | int | UUID,
         data: Mapping[str, Any] | None = None,
         *,
         traceparent: str | None = None,
         schema: str = "relay",
     ) -> bool:
-        """`start` for an asynchronous connection."""
-        async with psycopg.AsyncCursor(conn) as cursor:
-            await cursor.execute(*self._insertion(saga_id, data, traceparent, schema))
-            return bool(cursor.rowcount)
+        """`start` for an asynchronous connection or session."""
+        borrowed = borrow_async(conn, "Use `start(...)`.")
+        return bool(await borrowed.fetch(*self._insertion(saga_id, data, traceparent, schema)))
 
     def _insertion(
         self, saga_id: object, data: Mapping[str, Any] | None, traceparent: str | None, schema: str

@@ -1,6 +1,14 @@
 -- name: call
 SELECT {function}(%(aggregate_type)s::text, %(aggregate_id)s::text, %(event_type)s::text, %(payload)s::{payload},
-                  %(headers)s::jsonb, %(topic)s::text, %(event_id)s::text);
+                  %(headers)s::text::jsonb, %(topic)s::text, %(event_id)s::text);
+
+-- name: call_at
+SELECT {function}(coalesce(%(due)s::text::timestamptz, clock_timestamp() + %(delay)s::text::interval),
+                  %(aggregate_type)s::text, %(aggregate_id)s::text, %(event_type)s::text, %(payload)s::{payload},
+                  %(headers)s::text::jsonb, %(topic)s::text, %(event_id)s::text, %(schedule_key)s::text);
+
+-- name: call_cancel
+SELECT {function}(%(schedule_key)s::text);
 
 -- name: function
 CREATE OR REPLACE FUNCTION {function}(

@@ -3,9 +3,10 @@
 -- name: start
 -- relay.trace is set by a sink for the event that it is handling.
 INSERT INTO {schema}.saga_instance (saga_id, saga, definition, data, trace)
-VALUES (%(saga_id)s, %(saga)s, %(definition)s::jsonb, %(data)s::jsonb,
-        coalesce(%(trace)s::jsonb, nullif(current_setting('relay.trace', true), '')::jsonb))
-ON CONFLICT DO NOTHING;
+VALUES (%(saga_id)s, %(saga)s, %(definition)s::text::jsonb, %(data)s::text::jsonb,
+        coalesce(%(trace)s::text, nullif(current_setting('relay.trace', true), ''))::jsonb)
+ON CONFLICT DO NOTHING
+RETURNING true;
 
 -- name: columns
 saga_id, definition::text, version, clock_timestamp(), started_at, finished_at,
