@@ -18,6 +18,7 @@ from contextlib import (
 from importlib import import_module
 from itertools import count
 from typing import Any, cast
+from uuid import UUID
 
 import psycopg
 from psycopg.adapt import PyFormat, Transformer
@@ -334,9 +335,11 @@ def _positional(query: bytes, values: Values, *, numbered: bool) -> tuple[str, t
 
 
 def _plain(value: object) -> object:
-    """A value as psycopg would send it, in a type that every driver takes."""
+    """A value as bytes, or as the text that the server would make of it through psycopg."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if value is None or type(value) is str:
         return value
+    if isinstance(value, UUID):  # psycopg leaves its dashes to the server
+        return str(value)
     return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()

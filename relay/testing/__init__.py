@@ -15,6 +15,7 @@ from relay.event import Event
 from relay.ops.given_settings import GivenSettings, load_given
 from relay.saga import Saga
 from relay.testing.events import make_event
+from relay.testing.logs import plain_logs
 from relay.testing.results import Delivered, SagaEnd
 
 __all__ = ["Delivered", "SagaEnd", "clear", "deliver", "emitted", "fire_scheduled", "make_event", "run_saga"]
@@ -49,7 +50,7 @@ def deliver(
     from relay.testing.sink import sink_for
 
     loaded = load_given(settings)
-    with for_handlers(conn) as own:
+    with plain_logs(), for_handlers(conn) as own:
         local = sink_for(own, loaded, handler, sink, takes_batch=batch)
         return local.deliver([events] if isinstance(events, Event) else events, retry=retry)
 
@@ -84,7 +85,7 @@ def run_saga(
     from relay.testing.sagas import run_to_its_end
 
     name, loaded = saga if isinstance(saga, str) else saga.name, load_given(settings)
-    with for_handlers(conn) as own:
+    with plain_logs(), for_handlers(conn) as own:
         return run_to_its_end(own, loaded, name, str(saga_id), participants)
 
 

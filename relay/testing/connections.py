@@ -24,7 +24,7 @@ _IF_ASYNC = "Commit, and pass the database's URL. With SQLAlchemy you can also c
 class _SharedConnection(Connection):
     """A sink's connection, on the test's own database session. In the test's transaction, its own are savepoints."""
 
-    def __del__(self) -> None:
+    def __del__(self, *_: object) -> None:
         """The test closes the session."""
 
     @contextmanager

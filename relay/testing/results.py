@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Delivered:
-    """What became of the events, by id. `parked`, `waiting` and `held` also have what earlier calls left in the sink."""
+    """What became of the events, by id. The last three include those that earlier calls left in the sink."""
 
     applied: list[str]
     duplicates: int

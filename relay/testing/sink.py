@@ -110,7 +110,7 @@ def sink_for(
 
 
 def _with_sink(settings: Settings, name: str) -> Settings:
-    """A test's events are already decoded, and are in no topic."""
+    """A test's events are already decoded, and no topic has earlier ones to look at."""
     own = settings.sinks.get(name) or SinkSettings()
     if own.calls_out:
         raise ConfigError(
@@ -118,7 +118,7 @@ def _with_sink(settings: Settings, name: str) -> Settings:
             fix="Call its function with an event from make_event() or emitted().",
         )
     wire_format = "json" if load_format(own.format).is_json else "bytes"
-    decoded = own.model_copy(update={"format": wire_format, "decode_types": False, "topics": []})
+    decoded = own.model_copy(update={"format": wire_format, "decode_types": False, "start": "latest"})
     return settings.model_copy(update={"sinks": {name: decoded}})
 
 

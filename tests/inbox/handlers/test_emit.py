@@ -16,6 +16,7 @@ from psycopg.rows import dict_row
 import relay
 from relay.config import limits
 from tests.inbox.handlers.manual import block
+from tests.support.clients import point_django_at
 from tests.support.waiting import wait_until
 
 EVENTS = "SELECT event_id, aggregate_type, aggregate_id, event_type, payload FROM outbox ORDER BY id"
@@ -154,17 +155,9 @@ def sqlalchemy_recipe(db, recipe):
 
 
 def django_recipe(db, recipe):
-    import django
-    from django.conf import settings
     from django.db import connections, models
 
-    parts = psycopg.conninfo.conninfo_to_dict(db.url)
-    own = {
-        "NAME": parts["dbname"],
-        **{name.upper(): parts[name] for name in ("user", "password", "host", "port")},
-    }
-    settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **own}})
-    django.setup()
+    point_django_at(db.url)
 
     class Order(models.Model):
         status = models.TextField()
