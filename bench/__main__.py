@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, cursor, footprint, formats, latency, sinks
+from bench import backlog, calls, cursor, footprint, formats, latency, sinks, tenants, triage
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -14,8 +14,11 @@ COMPARISONS = {"backlog": backlog.compare, "latency": latency.compare}
 OWN_TARGETS = {
     "hot": backlog.hot_aggregate,
     "sink": sinks.throughput,
+    "webhooks": calls.webhooks,
+    "tenants": tenants.many_outboxes,
     "avro": formats.avro,
     "parking": sinks.parking,
+    "triage": triage.causes,
     "large-events": sinks.large_events,
     "held": latency.held_rows,
     "snapshot": latency.open_snapshot,

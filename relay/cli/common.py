@@ -1,6 +1,7 @@
 """Settings and argument types that the commands share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
@@ -8,6 +9,9 @@ from relay import config
 from relay.config import Settings
 from relay.config.values import parse_duration
 from relay.runtime.logs import configure_logging
+
+_CHOSEN_OUTBOX = "relay.outbox"
+_EVERY_OUTBOX = "*"
 
 
 def load_settings(
@@ -22,7 +26,35 @@ def load_settings(
     }
     settings = config.load(given["config"], {**shared, **(flags or {})}, sink=sink)
     configure_logging(settings)
-    return settings
+    return settings.choosing(click.get_current_context().meta.get(_CHOSEN_OUTBOX))
+
+
+def _choose_outbox(context: click.Context, _option: object, name: str | None) -> bool:
+    """Narrows the settings that the command then loads. Returns whether --outbox was given."""
+    if name is not None and name != _EVERY_OUTBOX:
+        context.meta[_CHOSEN_OUTBOX] = name.encode(errors="replace").decode()
+    return name is not None
+
+
+outbox_option = click.option(
+    "--outbox",
+    metavar="NAME",
+    expose_value=False,
+    callback=_choose_outbox,
+    help="Only this one of outbox.tables: SCHEMA.TABLE, or just its schema.",
+)
+
+
+def outbox_side_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """--outbox for a command in which it also works as a flag: the outboxes, and not the sinks."""
+    return click.option(
+        "--outbox",
+        is_flag=False,
+        flag_value=_EVERY_OUTBOX,
+        metavar="[NAME]",
+        callback=_choose_outbox,
+        help=help,
+    )
 
 
 class DurationType(click.ParamType[float]):
