@@ -1,0 +1,1 @@
+"""A small shop on SQLAlchemy. README.md walks through it."""
