@@ -175,7 +175,8 @@ class _SqlAlchemy(Borrowed):
         if values is None:
             result = conn.exec_driver_sql(query.decode(), execution_options={"no_parameters": True})
         else:
-            numbered = conn.dialect.paramstyle == "numeric_dollar"
+            # pg8000 takes both styles, but leaves a %% inside quotes doubled.
+            numbered = conn.dialect.paramstyle == "numeric_dollar" or conn.dialect.driver == "pg8000"
             result = conn.exec_driver_sql(*_positional(query, values, numbered=numbered))
         return [tuple(row) for row in result] if result.returns_rows else []
 

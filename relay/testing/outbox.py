@@ -9,9 +9,11 @@ from relay.emitter import time_or_delay
 from relay.errors import RelayError
 from relay.event import Event
 from relay.inbox.consumer.records import RecordReader
+from relay.ops.tables import relay_tables
 from relay.outbox.batch import Row
 from relay.outbox.delivery.encoder import Encoder, fill_standard_headers
 from relay.outbox.store.mapping import map_outbox
+from relay.outbox.store.tables import find_outboxes
 from relay.postgres.connection import Connection
 from relay.postgres.locks import lock_seed
 from relay.postgres.migrations import require_migrated, schema_of
@@ -23,6 +25,7 @@ class OutboxReader:
 
     def __init__(self, conn: Connection, settings: Settings) -> None:
         require_migrated(conn, settings.database)
+        settings = _of_one_outbox(conn, settings)
         mapping = map_outbox(conn, settings)
         self._conn, self.name = conn, mapping.name
         self._queries = Queries(
@@ -54,6 +57,20 @@ class OutboxReader:
         headers = [*(record.headers or fill_standard_headers({}, row)).items()]
         read = self._reader.read(row.topic.decode(), 0, row.order, 0, record.key, record.value, headers)
         return Event(*(getattr(read, field.name) for field in fields(Event) if field.init))
+
+
+def _of_one_outbox(conn: Connection, settings: Settings) -> Settings:
+    """Of those that `outbox.tables` matches, the one that `emit` would write to."""
+    if not settings.outbox.is_many:
+        return settings
+    visible = {(t.schema, t.name) for t in relay_tables(conn, settings.database) if t.is_on_search_path}
+    found = [table for table in find_outboxes(conn, settings) if (table.schema, table.table) in visible]
+    if len(found) != 1:
+        raise RelayError(
+            f"The search_path has {len(found)} of the outboxes {settings.outbox.label}.",
+            fix='Set it to one tenant\'s schema, or pass settings={"outbox": {"table": "SCHEMA.TABLE"}}.',
+        )
+    return found[0].settings(settings)
 
 
 def _as_bytes(value: Any) -> Any:

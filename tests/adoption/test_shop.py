@@ -3,7 +3,6 @@
 import base64
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -12,7 +11,6 @@ import pytest
 from relay.sandbox import free_port
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
-from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -57,8 +55,6 @@ def test_only_the_unpaid_order_is_reminded_by_webhook(shop, python, empty_databa
     assert python("shop", "place", "ada", "12.50", "--remind-after", "0") == "Order 1 is placed.\n"
     assert python("shop", "pay", "1") == "Paid.\n"
     assert python("shop", "place", "bob", "8", "--remind-after", "0") == "Order 2 is placed.\n"
-    with socket.socket() as probe:
-        wait_until(lambda: probe.connect_ex(("127.0.0.1", port)) == 0)
 
     daemon = relay.start("--config", settings, "run", database=database)
     daemon.wait_for(lambda: calls.read_text().count("\n") == 2 and database.execute("TABLE customer_totals"))

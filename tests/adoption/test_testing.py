@@ -123,6 +123,23 @@ def test_an_adopted_outbox_is_read_by_its_settings(db):
     assert event.headers["who"] == "eu"
 
 
+@pytest.mark.parametrize("client", ["sqlalchemy-session-psycopg", "psycopg2-plain"], indirect=True)
+def test_of_many_outboxes_the_one_on_the_search_path_is_read(client):
+    conn, settings = client.conn, {"outbox": {"tables": ["tenant_*.outbox"]}}
+    client.execute("CREATE SCHEMA tenant_a; CREATE SCHEMA tenant_b")
+    schema.upgrade(conn, settings)
+    with pytest.raises(RelayError, match="search_path has 0 of the outboxes"):
+        emitted(conn, settings=settings)
+    for tenant in ("tenant_a", "tenant_b"):
+        client.execute(f"SET LOCAL search_path = {tenant}, public")
+        relay.emit_at(conn, timedelta(1), "order", 1, tenant, {})
+        assert [event.type for event in fire_scheduled(conn, settings=settings)] == [tenant]
+        assert [event.type for event in emitted(conn, settings=settings)] == [tenant]
+    clear(conn)
+    client.execute("SET LOCAL search_path = tenant_a")
+    assert emitted(conn) == []
+
+
 def test_what_a_daemon_would_refuse_is_raised(db):
     conn = db.connect()
     relay.emit(conn, "order", 1, "Paid", {}, event_id="taken")
@@ -130,7 +147,7 @@ def test_what_a_daemon_would_refuse_is_raised(db):
     with pytest.raises(RelayError, match="refused the scheduled event taken: duplicate key"):
         fire_scheduled(conn)
     conn.execute("UPDATE outbox SET headers = '[]'")
-    with pytest.raises(RelayError, match="would park row .* must be a JSON object"):
+    with pytest.raises(RelayError, match=r"would park row .* must be a JSON object"):
         emitted(conn)
 
 
