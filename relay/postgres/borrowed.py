@@ -18,13 +18,13 @@ from contextlib import (
 from importlib import import_module
 from itertools import count
 from typing import Any, cast
+from uuid import UUID
 
 import psycopg
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
-from psycopg.types.json import Jsonb
 
 from relay.postgres.queries import Queries
 
@@ -175,7 +175,8 @@ class _SqlAlchemy(Borrowed):
         if values is None:
             result = conn.exec_driver_sql(query.decode(), execution_options={"no_parameters": True})
         else:
-            numbered = conn.dialect.paramstyle == "numeric_dollar"
+            # pg8000 takes both styles, but leaves a %% inside quotes doubled.
+            numbered = conn.dialect.paramstyle == "numeric_dollar" or conn.dialect.driver == "pg8000"
             result = conn.exec_driver_sql(*_positional(query, values, numbered=numbered))
         return [tuple(row) for row in result] if result.returns_rows else []
 
@@ -335,6 +336,11 @@ def _positional(query: bytes, values: Values, *, numbered: bool) -> tuple[str, t
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Jsonb):
-        return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()
-    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+    """A value as bytes, or as the text that the server would make of it through psycopg."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, UUID):  # psycopg leaves its dashes to the server
+        return str(value)
+    return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()
