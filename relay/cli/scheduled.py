@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import click
 
+from relay.cli.common import outbox_option
 from relay.cli.databases import main_database, text
 from relay.cli.output import (
     execute_option,
@@ -20,7 +21,6 @@ from relay.cli.output import (
 from relay.errors import RelayError
 from relay.ops.scheduled import ScheduledEvent, cancel, find_scheduled
 
-_outbox_option = click.option("--outbox", type=text, metavar="SCHEMA.TABLE", help="Only this outbox's.")
 _aggregate_option = click.option(
     "--aggregate", "aggregates", type=text, multiple=True, metavar="ID", help="Only this aggregate's."
 )
@@ -35,14 +35,13 @@ def scheduled() -> None:
 @scheduled.command("list")
 @_keys_argument
 @_aggregate_option
-@_outbox_option
+@outbox_option
 @click.option("--overdue", is_flag=True, help="Only those whose time has come.")
 @click.option("--limit", type=click.IntRange(1, 1_000_000), default=100, show_default=True)
 @json_option
 def list_(
     keys: tuple[str, ...],
     aggregates: tuple[str, ...],
-    outbox: str | None,
     overdue: bool,
     limit: int,
     as_json: bool,
@@ -50,7 +49,7 @@ def list_(
     """List scheduled events, the soonest first."""
     with closing(main_database()) as db:
         found = find_scheduled(
-            db, limit + 1, {"schedule_key": keys, "aggregate_id": aggregates}, outbox=outbox, overdue=overdue
+            db, limit + 1, {"schedule_key": keys, "aggregate_id": aggregates}, overdue=overdue
         )
     if as_json:
         say_json([asdict(event) for event in found[:limit]])
@@ -73,7 +72,7 @@ def list_(
     help="The Id that `list` shows, for an event without a key.",
 )
 @_aggregate_option
-@_outbox_option
+@outbox_option
 @click.option("--reason", type=text, help="For the audit log.")
 @execute_option
 @json_option
@@ -81,7 +80,6 @@ def cancel_(
     keys: tuple[str, ...],
     ids: tuple[int, ...],
     aggregates: tuple[str, ...],
-    outbox: str | None,
     reason: str | None,
     execute: bool,
     as_json: bool,
@@ -93,9 +91,7 @@ def cancel_(
     if sum(map(bool, (keys, ids, aggregates))) != 1:
         raise click.UsageError("Say which events: by their keys, by --id or by --aggregate.")
     with closing(main_database()) as db:
-        found = find_scheduled(
-            db, None, {"schedule_key": keys, "id": ids, "aggregate_id": aggregates}, outbox=outbox
-        )
+        found = find_scheduled(db, None, {"schedule_key": keys, "id": ids, "aggregate_id": aggregates})
         if not ids and len(outboxes := sorted({event.outbox for event in found})) > 1:
             raise RelayError(
                 f"Events of several outboxes match: {', '.join(outboxes)}.", fix="Choose one with --outbox."

@@ -46,12 +46,22 @@ class ScheduleStatus:
     error: str | None
 
 
+def _chosen_outboxes(db: RelayDatabase) -> list[str]:
+    """All of the database's, whether or not the settings describe them. --outbox names one, or its schema."""
+    names, chosen = db.outbox_names(), db.settings.chosen_outbox
+    if chosen is None:
+        return names
+    if matching := [chosen] if chosen in names else [name for name in names if name.startswith(f"{chosen}.")]:
+        return matching
+    raise RelayError(f"{db.name} has no outbox {chosen!r}.", fix=f"Name one such as: {', '.join(names[:5])}.")
+
+
 def read_schedules(db: RelayDatabase) -> list[ScheduleStatus]:
     """Outboxes without scheduled events are left out. Each count stops at a bound."""
     database = db.settings.database
     with db.conn.atomic(opening(database.timeout, index_plans=True)):
         query = Queries("ops/scheduled", schema=db.schema)["waiting"]
-        waiting = db.conn.run(query, most=MOST_COUNTED).fetchall()
+        waiting = db.conn.run(query, outboxes=_chosen_outboxes(db), most=MOST_COUNTED).fetchall()
     late = Mover(db.conn, database.schema_name, timeout=database.timeout).overdue([row[0] for row in waiting])
     return [ScheduleStatus(name, count, due, *late.get(name, Overdue())) for name, count, due in waiting]
 
@@ -61,13 +71,10 @@ def find_scheduled(
     limit: int | None,
     columns: Mapping[str, Sequence[str | int]],
     *,
-    outbox: str | None = None,
     overdue: bool = False,
 ) -> list[ScheduledEvent]:
     """The soonest events that have, in each of `columns` that is not empty, one of its values."""
-    outboxes = db.outbox_names()
-    if outbox is not None and outbox not in outboxes:
-        raise RelayError(f"{db.name} has no outbox {outbox!r}.", fix=f"It has: {', '.join(outboxes)}.")
+    outboxes = _chosen_outboxes(db)
     conditions = [compose("due <= now()" if overdue else "true")] + [
         compose(
             "{column} IN ({values})", column=sql.Identifier(name), values=commas(map(sql.Literal, values))
@@ -82,7 +89,7 @@ def find_scheduled(
         condition=sql.SQL(" AND ").join(conditions),
     )
     with db.bounded() as conn:
-        rows = conn.run(queries["find"], outboxes=[outbox] if outbox else outboxes, limit=limit)
+        rows = conn.run(queries["find"], outboxes=outboxes, limit=limit)
         return [ScheduledEvent(*row) for row in rows]
 
 

@@ -1,12 +1,12 @@
 -- name: waiting
-SELECT o.outbox, count(*), min(due)
-FROM {schema}.outboxes o, LATERAL (
-    (SELECT due FROM {schema}.scheduled_events WHERE outbox = o.outbox COLLATE "C" AND retry_at IS NULL ORDER BY due LIMIT %(most)s)
+SELECT name, count(*), min(due)
+FROM unnest(%(outboxes)s::text[]) AS name, LATERAL (
+    (SELECT due FROM {schema}.scheduled_events WHERE outbox = name AND retry_at IS NULL ORDER BY due LIMIT %(most)s)
     UNION ALL
-    (SELECT due FROM {schema}.scheduled_events WHERE outbox = o.outbox COLLATE "C" AND retry_at IS NOT NULL
+    (SELECT due FROM {schema}.scheduled_events WHERE outbox = name AND retry_at IS NOT NULL
      ORDER BY retry_at LIMIT %(most)s)
 ) AS soonest
-GROUP BY o.outbox ORDER BY o.outbox;
+GROUP BY name ORDER BY name;
 
 -- name: columns
 id, outbox, schedule_key, event_id, aggregate_type, aggregate_id, event_type, topic, due, scheduled_at,

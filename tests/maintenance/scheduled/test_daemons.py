@@ -106,6 +106,7 @@ def test_list_and_cancel(relay, database, app):
 
     assert [event["event_type"] for event in listed()] == ["theirs", "shared", odd, "keyless"]
     assert [event["event_type"] for event in listed("--overdue")] == ["theirs"]
+    assert len(listed("--outbox", "public")) == 4
     assert "100%'\\n\\x1b[2J" in run("list", odd).stdout
     assert "more than 1" in run("list", "--limit", "1").stderr
     assert "public.other, public.outbox" in run("list", "--outbox", "nope", expect=1).stderr
