@@ -17,8 +17,8 @@ from relay.cli.output import (
     say_preview,
     say_table,
 )
+from relay.inbox.consumer.patterns import SinkPatterns, read_patterns
 from relay.kafka.cluster import Cluster
-from relay.maintenance.database import KnownSink
 from relay.ops.repartition import Repartition
 from relay.ops.topics import TopicState, describe_topics
 from relay.postgres.connection import connect
@@ -103,10 +103,10 @@ def repartition(
     say(f"{name} is now pinned to {move.target} partitions, and its events flow again.")
 
 
-def _sinks(others: Sequence[str]) -> list[KnownSink]:
-    """The sinks of all the databases. Only a database knows a sink whose pattern has yet to find a topic."""
+def _sinks(others: Sequence[str]) -> list[SinkPatterns]:
+    """The sinks with patterns in all the databases. Only a database knows one that has yet to find a topic."""
     with all_databases(others) as databases:
-        return [sink for db in databases for sink in db.sinks().values()]
+        return [rows for db in databases for rows in read_patterns(db.conn, db.settings).values()]
 
 
 def _remark(state: TopicState) -> str:

@@ -20,11 +20,11 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, RelayError
+from relay.inbox.consumer.patterns import SinkPatterns
 from relay.kafka.clients import explain
 from relay.kafka.cluster import Cluster, Partition, TopicInfo, partitions_of
 from relay.kafka.groups import GroupProgress, group_names, read_groups
 from relay.kafka.lag import Lag
-from relay.maintenance.database import KnownSink
 from relay.ops.topics import describe_topics, pattern_groups
 from relay.outbox.delivery.routes import Routes
 from relay.postgres import audit
@@ -61,7 +61,7 @@ class Repartition:
         topic: str,
         to: int | None,
         ignored: Collection[str],
-        sinks: Collection[KnownSink] = (),
+        sinks: Collection[SinkPatterns] = (),
     ) -> None:
         self._conn, self._settings, self._cluster = conn, settings, cluster
         self._topic, self._ignored, self._sinks = topic, ignored, sinks

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from relay.config import Settings
-from relay.config.patterns import patterns_in, selects
+from relay.config.patterns import matches
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.errors import RelayError
+from relay.inbox.consumer.patterns import SinkPatterns, is_new_topic
 from relay.kafka.cluster import Cluster, partitions_of
 from relay.kafka.groups import group_names, read_groups
 from relay.kafka.lag import Lag
-from relay.maintenance.database import KnownSink
 from relay.outbox.delivery.routes import Routes
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import require_migrated
@@ -44,17 +44,17 @@ class TopicState:
         return None
 
 
-def pattern_groups(sinks: Iterable[KnownSink], topic: str, topic_id: str) -> set[str]:
+def pattern_groups(sinks: Iterable[SinkPatterns], topic: str, topic_id: str) -> set[str]:
     """The groups of the sinks that will read this topic from its beginning because a pattern matches it.
 
     Until such a sink has found the topic, Kafka shows nothing of it there.
     """
     return {
-        sink.group
-        for sink in sinks
-        if sink.patterns
-        and selects(patterns_in(sink.topics), topic)
-        and sink.start_in(topic, topic_id) == "earliest"
+        row.group
+        for rows in sinks
+        if is_new_topic(rows, topic, topic_id)
+        for row in rows
+        if row.in_use and matches(row.pattern, topic)
     }
 
 
@@ -63,7 +63,7 @@ def describe_topics(
     settings: Settings,
     cluster: Cluster,
     names: Collection[str] = (),
-    sinks: Collection[KnownSink] = (),
+    sinks: Collection[SinkPatterns] = (),
 ) -> list[TopicState]:
     """Describes the named topics, or else every topic that has a pin. `sinks` may add groups that are yet to come."""
     for name in names:

@@ -26,11 +26,14 @@ class PatternRow(NamedTuple):
     in_use: bool
 
 
+SinkPatterns = list[PatternRow]
+
+
 def _queries(settings: Settings) -> Queries:
     return Queries("inbox/patterns", schema=schema_of(settings.database))
 
 
-def read_patterns(conn: Connection, settings: Settings) -> defaultdict[str, list[PatternRow]]:
+def read_patterns(conn: Connection, settings: Settings) -> defaultdict[str, SinkPatterns]:
     """Each sink's rows."""
     rows = defaultdict(list)
     for sink, *row in conn.run(_queries(settings)["all"]):
@@ -40,7 +43,7 @@ def read_patterns(conn: Connection, settings: Settings) -> defaultdict[str, list
 
 def record_patterns(
     conn: Connection, settings: Settings, sink: str, first_topics: Callable[[], Mapping[str, TopicInfo]]
-) -> list[PatternRow]:
+) -> SinkPatterns:
     """Notes a starting sink's patterns, and which of `first_topics` each new one matches.
 
     Returns all that the sink has ever had. One that never had a pattern writes nothing, and needs no right to.
