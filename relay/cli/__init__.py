@@ -24,6 +24,8 @@ _COMMANDS = {
     "parked": "parked:parked",
     "scheduled": "scheduled:scheduled",
     "offsets": "offsets:offsets",
+    "wait": "sinks:wait",
+    "retire": "sinks:retire",
     "topic": "topic:topic",
     "transactions": "transactions:transactions",
     "baseline": "baseline:baseline",

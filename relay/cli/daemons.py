@@ -49,7 +49,12 @@ def publish(drain: bool, timeout: float | None, listen: str | None) -> None:
 
 @click.command()
 @click.argument("name")
-@click.option("--topic", "topics", multiple=True, help="A topic to read; may be repeated.")
+@click.option(
+    "--topic",
+    "topics",
+    multiple=True,
+    help="A topic to read, or a pattern such as 'outbox.event.*'; may be repeated.",
+)
 @_daemon_options
 def sink(name: str, topics: tuple[str, ...], drain: bool, timeout: float | None, listen: str | None) -> None:
     """Apply Kafka's events to the database, once each.

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from relay.config.formats import FORMATS, KeyFormat, OutboxFormat, SinkFormat
+from relay.config.patterns import patterns_in
 from relay.config.table_patterns import TablePattern
 from relay.config.values import (
     NO_WILDCARD,
@@ -330,6 +331,10 @@ class SinkSettings(Section):
             raise ValueError(f"a sink has one handler, and this one has {' and '.join(given)}")
         if self.sagas and not FORMATS[self.format].is_json:
             raise ValueError(f'saga replies are JSON, so this sink cannot have format = "{self.format}"')
+        if self.sagas and patterns_in(self.topics[:1]):
+            raise ValueError(
+                "saga replies go to the first of topics, so that one must be a name, not a pattern"
+            )
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from psycopg import sql
 
 from relay.inbox.consumer.offsets import is_reset
 from relay.kafka.cluster import Cluster, Partition, partitions_of
-from relay.maintenance.database import LazyDatabase, OffsetRow
+from relay.maintenance.database import KnownSink, LazyDatabase, OffsetRow
 from relay.outbox.store import Store
 from relay.outbox.store.deletes import count_own
 from relay.outbox.store.history import History
@@ -159,13 +159,18 @@ class SinkPruner(Pruner):
         if self._ends is None or time.monotonic() - self._ends.read_at > self._ends_last:
             self._ends = self._read_ends()
         self._ends_last = _STALE_ENDS
-        self._require_caught_up(self._db.sinks()[self._sink].offsets)
+        self._require_caught_up(self._known().offsets)
         self._ends_last = _FRESH_ENDS
         return self._ends.database_time
 
+    def _known(self) -> KnownSink:
+        if sink := self._db.sinks().get(self._sink):
+            return sink
+        raise SinkBehind("it was retired")
+
     def _read_ends(self) -> _EndOffsets:
-        now, sink = super()._now(), self._db.sinks()[self._sink]
-        topics = self._cluster.describe(sink.topics)
+        now, sink = super()._now(), self._known()
+        topics = sink.describe_topics(self._cluster)
         if errors := [info.error for info in topics.values() if info.error and not info.missing]:
             raise SinkBehind(errors[0])
         ends = self._cluster.end_offsets(partitions_of(topics))

@@ -99,7 +99,7 @@ class Replay:
 
     def _forgotten(self, db: RelayDatabase, plan: Plan) -> Iterator[str]:
         for sink in db.sinks().values():
-            topics = plan.topics.keys() & sink.topics
+            topics = set(filter(sink.reads, plan.topics))
             if topics and any(at.pruned_below for (topic, _), at in sink.offsets.items() if topic in topics):
                 rows = (
                     r for r in self._listed() if r.topic in topics and r.event_id and sink.wants(r.event_type)

@@ -156,14 +156,12 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
     try:
         with noting_unreachable("kafka", status.unreached):
             cluster.ping()
-            topics = cluster.describe(
-                [*(pin[0] for pin in pins), *(t for s in sinks.values() for t in s.topics)]
-            )
+            topics = cluster.describe(pin[0] for pin in pins)
             for pin, (topic, topic_id, count, _) in zip(status.pins, pins, strict=True):
                 pin.partitions = topics[topic].partitions or None
                 pin.mismatch = topics[topic].id == topic_id and topics[topic].partitions > count
             for shown in status.sinks:
-                own = {topic: topics[topic] for topic in shown.topics}
+                own = sinks[shown.name].describe_topics(cluster)
                 with noting_unreachable("kafka", status.unreached):
                     _read_lag(db, cluster, sinks[shown.name], own, shown, has_offsets=has_offsets)
     except ConfigError as error:
@@ -175,7 +173,7 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
 
 def _as_stored(db: RelayDatabase, sink: KnownSink) -> SinkStatus:
     partitions = [
-        PartitionStatus(*p, at.offset, at.gap) for p, at in sink.offsets.items() if p[0] in sink.topics
+        PartitionStatus(*p, at.offset, at.gap) for p, at in sink.offsets.items() if sink.reads(p[0])
     ]
     return SinkStatus(
         sink.name, sink.group, sink.topics, sink.name in db.settings.sinks, partitions=partitions
@@ -249,7 +247,7 @@ def _read_lag(
         gap = sink.offsets[partition].gap if has_offsets and offset is not None else None
         if offset is not None:
             gap = find_gap(offset, start, high_watermarks[partition]) or gap
-        begins_at_end = not offsets and sink.settings.start == "latest"
+        begins_at_end = not offsets and sink.start_in(partition[0], topics[partition[0]].id) == "latest"
         unread[partition] = range(end if begins_at_end else max(offset or 0, start), end)
         shown.partitions.append(PartitionStatus(*partition, offset, gap, end, len(unread[partition])))
     shown.lag = sum(map(len, unread.values()))

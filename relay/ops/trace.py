@@ -179,7 +179,12 @@ class Tracer:
         named = {event.topic for event in events if event.topic}
         by_id = self._term in self._events
         others = (
-            set() if by_id else {*self._pins, *(topic for _, sink in self._sinks for topic in sink.topics)}
+            set()
+            if by_id
+            else {
+                *self._pins,
+                *(topic for _, sink in self._sinks for topic in sink.describe_topics(self._cluster)),
+            }
         )
         published = [e for e in events if e.outbox and e.outbox.state == "published"]
         topics = self._cluster.describe(named if published else named | others)
@@ -233,7 +238,7 @@ class Tracer:
 
     def _decode(self, record: Received) -> str | None:
         """As a sink of its topic does, or else by the registry."""
-        readers = [(s.settings, db.settings.registry) for db, s in self._sinks if record.topic in s.topics]
+        readers = [(s.settings, db.settings.registry) for db, s in self._sinks if s.reads(record.topic)]
         with noting_unreachable("schema registry", self._trace.unreached):
             for sink, registry in [*readers, (None, self._kafka.registry)]:
                 if payload := decoded_payload(sink, registry, record):
@@ -266,7 +271,7 @@ class Tracer:
         entries = Parked(db.conn, db.settings).find(held, sink=sink.name) if held else []
         aside = {entry.event_id: entry for entry in entries}
         for id, event in events.items():
-            if id not in found and event.topic not in sink.topics:
+            if id not in found and not sink.reads(event.topic):
                 continue
             status = EventStatus(db.name, f"sink {sink.name}", "not yet")
             event.sinks.append(status)

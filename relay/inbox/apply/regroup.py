@@ -17,6 +17,7 @@ from psycopg.types.json import Jsonb
 
 from relay.config import Settings
 from relay.config.formats import FORMATS, SINK_FORMATS
+from relay.config.patterns import selects
 from relay.errors import ConfigError, Refusal
 from relay.inbox.consumer.records import Received, RecordReader, aggregate_digest, lone_digest
 from relay.kafka.cluster import Partition, partition_columns
@@ -95,7 +96,7 @@ class Regrouper:
         looked_at = set(partitions)
         if any(self._checked[p].settings != self._settings for p in partitions):
             # After a repartition, an aggregate's hold may be in another member's partition: refuse for those too.
-            looked_at |= {p for p in self._checked if p[0] in self._own.topics}
+            looked_at |= {p for p in self._checked if selects(self._own.topics, p[0])}
         moves = self._moves(conn, self._unchecked(conn, looked_at))
         if holds := {move.old for move in moves if move.partition in partitions}:
             conn.run(self._queries["lock_holds"])

@@ -26,6 +26,7 @@ def examine(settings: Settings, role: str | None = None) -> Report:
     _check_variables(report, settings)
     handlers = sinks.check_settings(report, settings)
     outbox_topics = topics.OutboxTopics()
+    read_before: set[str] = set()
     try:
         if not settings.database.password_command:
             connection_parameters(settings.database)
@@ -41,13 +42,14 @@ def examine(settings: Settings, role: str | None = None) -> Report:
                     tenants.check_emit(report, conn, settings)
                 if usable:
                     sinks.check_tables(report, conn, settings, handlers)
+                    read_before = sinks.check_history(report, conn, settings)
     except ConfigError as error:
         report.add_error("settings", error)
     except (psycopg.Error, Unavailable) as error:
         report.add("error", "database", f"The checks were cut short: {describe(error)}", AGAIN)
     written: list[str] = []
     try:
-        written = topics.check(report, cluster, settings, outbox_topics)
+        written = topics.check(report, cluster, settings, outbox_topics, read_before)
         if settings.outbox.enabled and settings.outbox.transactional:
             transactions.check_kafka(report, cluster, settings, written)
     except ConfigError as error:

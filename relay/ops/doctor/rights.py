@@ -7,6 +7,7 @@ from contextlib import suppress
 from psycopg import errors, sql
 
 from relay.config import Settings
+from relay.config.patterns import patterns_in
 from relay.errors import ConfigError, RelayError
 from relay.ops.doctor.report import Fix, Report
 from relay.outbox.store import store_for
@@ -23,6 +24,8 @@ _SINK = {
     "offsets": "SELECT INSERT UPDATE",
     "sink_holds": ALL,
     "sink_events": ALL,
+    "sink_patterns": "SELECT",
+    "retired_sinks": "SELECT",
 }
 _ORCHESTRATOR = {"outboxes": "SELECT", "saga_instance": "SELECT UPDATE", "saga_step": "INSERT"}
 
@@ -83,6 +86,8 @@ def _of_sinks(conn: Connection, settings: Settings) -> Iterator[Right]:
         yield from rights_on(settings.database.schema_name, _SINK)
         if sink.python or sink.python_batch or sink.sagas:
             yield from rights_on(settings.database.schema_name, {"sink_calls": "SELECT INSERT DELETE"})
+        if patterns_in(sink.topics):
+            yield from rights_on(settings.database.schema_name, {"sink_patterns": "INSERT UPDATE"})
         if sink.check_order:
             yield from rights_on(settings.database.schema_name, {"sink_sequences": "SELECT INSERT UPDATE"})
         if sink.sagas:

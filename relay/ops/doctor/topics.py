@@ -10,9 +10,10 @@ from typing import NamedTuple
 from confluent_kafka.admin import ClusterMetadata, ResourceType
 
 from relay.config import Settings
+from relay.config.patterns import names_in, selects
 from relay.config.values import TOPIC_RULE, is_legal_topic
 from relay.kafka.cluster import Cluster, TopicInfo, read_config
-from relay.ops.doctor import keys
+from relay.ops.doctor import keys, sinks
 from relay.ops.doctor.report import Fix, Report, setting
 
 _MOST_TOPICS = 200
@@ -73,7 +74,9 @@ def read_topic(cluster: Cluster, settings: Settings, metadata: ClusterMetadata, 
     return Topic(name, settings.kafka.brokers, sorted(metadata.brokers), replicas, in_sync, config)
 
 
-def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics) -> list[str]:
+def check(
+    report: Report, cluster: Cluster, settings: Settings, outbox_topics: OutboxTopics, read_before: set[str]
+) -> list[str]:
     """Returns the topics that the outbox writes to, without those that are missing, forbidden or leaderless."""
     metadata = cluster.ask(lambda admin: admin.list_topics(timeout=cluster.timeout))
     report.ran("kafka", "topics")
@@ -84,7 +87,10 @@ def check(report: Report, cluster: Cluster, settings: Settings, outbox_topics: O
         report.add(
             "warning", "topics", problem, setting(("outbox", "topic_map"), {illegal[0][:300]: "LEGAL-NAME"})
         )
-    read = {topic for sink in settings.sinks.values() for topic in sink.topics}
+    read = {topic for sink in settings.sinks.values() for topic in names_in(sink.topics)}
+    read |= sinks.check_patterns(report, settings, metadata.topics)
+    # Kafka does not list a topic that has become forbidden.
+    read |= {name for name, info in cluster.describe(read_before - read).items() if not info.missing}
     names = sorted((written | read) - set(illegal))
     if len(names) > _MOST_TOPICS:
         problem = f"Only the first {_MOST_TOPICS} of {len(names)} topics were checked."
@@ -154,7 +160,9 @@ def _principal(settings: Settings) -> str:
 
 
 def _group(settings: Settings, topic: str) -> str:
-    return next(settings.group_of(name) for name, sink in settings.sinks.items() if topic in sink.topics)
+    return next(
+        settings.group_of(name) for name, sink in settings.sinks.items() if selects(sink.topics, topic)
+    )
 
 
 def check_replication(report: Report, topic: Topic) -> None:
@@ -237,7 +245,7 @@ def _check_size(report: Report, topic: Topic, largest: int) -> None:
 def _check_retention(report: Report, settings: Settings, topic: Topic) -> None:
     kept = int(topic.config.get("retention.ms", -1)) / 1000
     for name, sink in settings.sinks.items():
-        if topic.name in sink.topics and sink.retention and sink.retention < kept:
+        if selects(sink.topics, topic.name) and sink.retention and sink.retention < kept:
             problem = f"Sink {name} forgets event ids sooner than topic {topic.name} forgets the events."
             report.add(
                 "note",
