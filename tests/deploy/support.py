@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import urllib.request
 
 from prometheus_client import REGISTRY
 
@@ -12,12 +13,15 @@ CHART = ROOT / "helm/outbox-relay"
 ALERTS = CHART / "files/alerts.yaml"
 DASHBOARD = CHART / "files/dashboard.json"
 RUNBOOK = ROOT / "docs/runbook.md"
+MANUAL = ROOT / "docs/deployment.md"
+# Opens loopback URLs, whatever proxy the environment names.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run(*command, expect=0, **options):
+def run(*command, expect=0, timeout=200, **options):
     """Returns the output, both streams if it failed."""
     __tracebackhide__ = True
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr if expect else done.stdout
 

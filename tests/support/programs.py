@@ -10,6 +10,14 @@ from relay.sandbox.downloads import _cached
 
 # These are always fetched, because the tests depend on the version.
 _PINNED = {"helm": "kubernetes-helm=4", "docker-compose": "docker-compose=5"}
+# So are these, each alone and only when a test asks for it. A test may name another version.
+_VERSIONED = {
+    "bwrap": ("bubblewrap", "0"),
+    "etcd": ("etcd", "3"),
+    "helm": ("kubernetes-helm", "4"),
+    "kube-apiserver": ("kubernetes-server", "1.34"),
+    "kube-controller-manager": ("kubernetes-server", "1.34"),
+}
 # For the rest, the machine's own will do.
 _FROM_CONDA = {"git": "git", "openssl": "openssl=3"}
 # conda-forge has no PgBouncer, promtool or systemd. Some releases give promtool a package of its own.
@@ -32,10 +40,13 @@ Debug::NoLocking "true";
 """
 
 
-def program(name):
+def program(name, version=None):
     """The path to run `name` by."""
-    if name in _PINNED:
+    if name in _PINNED and not version:
         return str(conda_package(*_PINNED.values()) / "bin" / name)
+    if name in _VERSIONED:
+        package, usual = _VERSIONED[name]
+        return str(conda_package(f"{package}={version or usual}") / "bin" / name)
     return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])) or fetch(name)
 
 
