@@ -16,5 +16,8 @@ ENV PATH=/opt/relay/bin:$PATH \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 9470
+# Process 1 gets only the signals that it has a handler for. Python has one for SIGINT from its start, so this also
+# ends a migration, or a daemon that is still loading. A running daemon takes it as it takes SIGTERM.
+STOPSIGNAL SIGINT
 ENTRYPOINT ["relay"]
 CMD ["run"]

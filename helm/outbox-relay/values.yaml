@@ -61,6 +61,8 @@ workload:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
   env: []
+  # Names of Secrets. Each is mounted at /var/run/relay/secrets/NAME, with a file for each of its keys.
+  secrets: []
   podLabels: {}
   podAnnotations: {}
   serviceAccountName: ""

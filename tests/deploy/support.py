@@ -10,10 +10,12 @@ from relay.runtime import metrics
 from tests.support.runner import ROOT
 
 CHART = ROOT / "helm/outbox-relay"
+EXAMPLE = ROOT / "helm/example-app"
 ALERTS = CHART / "files/alerts.yaml"
 DASHBOARD = CHART / "files/dashboard.json"
 RUNBOOK = ROOT / "docs/runbook.md"
 MANUAL = ROOT / "docs/deployment.md"
+UPGRADING = ROOT / "docs/upgrading.md"
 # Opens loopback URLs, whatever proxy the environment names.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -24,6 +26,20 @@ def run(*command, expect=0, timeout=200, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr if expect else done.stdout
+
+
+def blocks(page, language, heading=None):
+    """The page's code blocks, or those of one section."""
+    text = page.read_text()
+    if heading:
+        text = re.split(r"\n##+ ", re.split(rf"\n##+ {re.escape(heading)}\n", text)[1])[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(page, heading):
+    found = re.findall(r"^[$#] (.+)", "".join(blocks(page, "console", heading)), re.MULTILINE)
+    assert found
+    return found
 
 
 def emit(database, count=1, *, aggregate="ORD-1", topic=None):

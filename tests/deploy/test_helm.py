@@ -14,13 +14,15 @@ import pytest
 import yaml
 
 from relay.config import Settings
-from tests.deploy.support import ALERTS, CHART, DASHBOARD, emit, run, unpublished
+from tests.deploy.support import ALERTS, CHART, DASHBOARD, EXAMPLE, MANUAL, blocks, emit, run, unpublished
 from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 
 FULL = Path(__file__).with_name("values.yaml")
 LEAST = ("--set", "database.existingSecret=orders-database,kafka.brokers=kafka:9092")
+HOOK = "settings.sinks.v.topics={t},settings.sinks.v.webhook"
+SECRETS = "/var/run/relay/secrets"
 
 
 class Release:
@@ -108,7 +110,12 @@ def test_the_chart_lints_and_its_objects_fit_kubernetes_schemas(full):
     broken["spec"]["template"]["spec"]["containers"][0]["arguments"] = []
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(broken, "1.29", strict=True)
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("outbox-relay")
+
+
+def test_the_charts_and_the_manual_name_the_packages_version():
+    chart, example = (yaml.safe_load((each / "Chart.yaml").read_text()) for each in (CHART, EXAMPLE))
+    named = {chart["version"], chart["appVersion"], example["dependencies"][0]["version"]}
+    assert named | set(re.findall(r"outbox-relay:([\d.]+)", MANUAL.read_text())) == {version("outbox-relay")}
 
 
 def test_two_values_give_a_publisher_and_its_migration():
@@ -191,6 +198,10 @@ def test_monitoring_objects_carry_the_source_files_narrowed_to_the_release(full,
         ("database.url=postgresql://db/orders", "Set one of database.existingSecret and database.url"),
         ("kafka.secretProperties.x=y", "needs kafka.existingSecret"),
         ("sinks.view.replicas=1", "sinks.view has no settings.sinks.view"),
+        (f"{HOOK}.secret_file={SECRETS}/a/key", "Add a to sinks.v.secrets"),
+        (f"{HOOK}.header_files.X={SECRETS}/b/key,sinks.v.secrets={{a}}", "Add b to sinks.v.secrets"),
+        (f"{HOOK}.secret_file={SECRETS}/a/key,publisher.command=run", "Add a to publisher.secrets"),
+        ("workload.secrets={Not/A/Name}", "/workload/secrets/0"),
         ("publisher.replica=1", "'replica'"),
         ("publisher.mode=sidecars", "deployment|sidecar"),
         ("settings.database.url=postgresql://db/orders", "/settings/database/url"),
@@ -208,8 +219,7 @@ def test_values_that_cannot_work_are_refused(values, message):
 def test_the_rendered_job_and_workloads_carry_events(relay, new_database, topics, topic):
     # The owner migrates, and another role with the manual's grants runs the daemons.
     runner, owner = new_database(migrated=False), new_database(migrated=False)
-    manual = (ROOT / "docs/deployment.md").read_text()
-    owner.execute(re.search(r"```sql\n(.*?)```", manual, re.DOTALL)[1].replace("relay_daemon", runner.name))
+    owner.execute(blocks(MANUAL, "sql")[0].replace("relay_daemon", runner.name))
     owner.execute("CREATE TABLE bills (event_id text)")
     groups = {"stored": unique_name(), "Billing_v2": unique_name()}
     values = {
@@ -275,9 +285,8 @@ def test_the_example_application_gets_a_native_sidecar_that_drains(relay, databa
 
 
 def test_the_manuals_values_render_and_are_valid_settings(tmp_path):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     options = []
-    for number, block in enumerate(blocks):
+    for number, block in enumerate(blocks(MANUAL, "yaml")):
         (tmp_path / f"{number}.yaml").write_text(block)
         options += ["--values", tmp_path / f"{number}.yaml"]
     release = Release(*options)
@@ -288,7 +297,7 @@ def test_the_manuals_values_render_and_are_valid_settings(tmp_path):
     assert settings.kafka.property_files == {"sasl.password": Path("/var/run/relay/kafka/password")}
     assert settings.kafka.properties["security.protocol"] == "SASL_SSL"
     assert release.one("StatefulSet")["spec"]["replicas"] == 3
-    assert release.one("Deployment")["metadata"]["name"] == "orders-relay-publisher"
+    assert release.one("Deployment", "publisher")["metadata"]["name"] == "orders-relay-publisher"
 
 
 @pytest.mark.parametrize("case", [str.upper, str.lower])
@@ -316,6 +325,45 @@ def test_a_sink_gets_no_setting_that_its_values_leave_out():
     release = Release(*LEAST, values={"settings": {"sinks": {"view": {"topics": ["orders"]}}}})
     [files] = [each["data"] for each in release.all("ConfigMap") if not is_hook(each)]
     assert tomllib.loads(files["relay.toml"])["sinks"] == {"view": {"topics": ["orders"]}}
+
+
+def test_settings_of_every_shape_reach_the_file_unchanged():
+    child = {"table": "items", "from": "payload.items", "parent": {"id": "id"}}
+    columns = {"at": {"from": "item.at", "epoch": "ms"}, 'a "b".c': {"value": "<é 😀>\\\n"}}
+    upsert = {"table": "orders", "key": ["id"], "columns": {"id": "aggregate_id"}}
+    sinks = {
+        "view": {"topics": ["t"], "upsert": upsert | {"children": [child | {"columns": columns}] * 2}},
+        "mail": {"topics": ["t"], "call": "mail:send", "concurrency": 8, "event_types": []},
+        "hook": {"topics": ["t"], "webhook": {"url": "https://h.example/?a&b", "headers": {"X-Id": "1"}}},
+    }
+    outbox = {"tables": ["tenant_*.outbox"], "batch_bytes": 40_000_000, "produce_timeout": 1.5}
+    release = Release(*LEAST, values={"settings": {"outbox": outbox, "sinks": sinks}})
+    for each in release.all("ConfigMap"):
+        written = tomllib.loads(each["data"]["relay.toml"])
+        assert (written["outbox"], written["sinks"]) == (outbox, sinks)
+    Settings.model_validate({"sinks": sinks})
+
+
+def secrets_in(pod):
+    """{folder: the Secret that is mounted there}, apart from the database's."""
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    mounts = pod["containers"][0]["volumeMounts"]
+    assert [mount["name"] for mount in mounts] == list(volumes)
+    return {
+        mount["mountPath"]: volumes[mount["name"]]["secret"]["secretName"]
+        for mount in mounts
+        if mount["mountPath"].startswith(SECRETS)
+    }
+
+
+def test_a_sinks_secrets_are_mounted_in_its_pods_alone():
+    names = ["partner.example", "x" * 200]
+    webhook = {"url": "https://h.example", "secret_file": f"{SECRETS}/{names[0]}/signing"}
+    sinks = {"hook": {"topics": ["t"], "webhook": webhook}, "view": {"topics": ["t"]}}
+    release = Release(*LEAST, values={"settings": {"sinks": sinks}, "sinks": {"hook": {"secrets": names}}})
+    assert secrets_in(release.pod("Deployment", "hook")) == {f"{SECRETS}/{name}": name for name in names}
+    for other in (("Deployment", "view"), ("Deployment", "publisher"), ("Job",)):
+        assert secrets_in(release.pod(*other)) == {}
 
 
 def test_a_release_that_never_reported_is_named_in_its_alert(full, tmp_path):

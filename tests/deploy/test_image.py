@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.deploy.image import Container, build
-from tests.deploy.support import MANUAL, emit, unpublished
+from tests.deploy.support import MANUAL, blocks, emit, unpublished
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
@@ -64,16 +64,18 @@ def test_a_migration_that_waits_for_a_lock_stops_when_it_is_asked_to(image, star
 def test_an_image_that_is_built_on_it_as_the_manual_says_finds_its_handler(
     image, start, empty_database, topic, tmp_path
 ):
-    dockerfile = re.search(r"```dockerfile\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    [dockerfile] = blocks(MANUAL, "dockerfile")
     (tmp_path / "Dockerfile").write_text(dockerfile)
     shutil.copy(ROOT / "examples/handler/customer_totals.py", tmp_path)
     extended = build(tmp_path, tmp_path, {dockerfile.split()[1]: image})
     assert start(extended, "migrate").process.wait(120) == 0
 
     empty_database.execute((ROOT / "examples/handler/schema.sql").read_text())
-    empty_database.execute("""SELECT relay.emit('order', '1', 'OrderPlaced', '{"customer": "c", "total": 5}')""")
+    empty_database.execute(
+        """SELECT relay.emit('order', '1', 'OrderPaid', '{"customer": "c", "total": 5}')"""
+    )
     handler = re.search(r'python = "(.+)"', (ROOT / "examples/handler/relay.toml").read_text())[1]
-    sink = {"TOPICS": topic, "PYTHON": handler, "GROUP": unique_name()}
+    sink = {"TOPICS": topic, "PYTHON": handler, "EVENT_TYPES": "OrderPaid", "GROUP": unique_name()}
     daemon = start(extended, "run", "--drain", **{f"RELAY_SINKS_TOTALS_{k}": v for k, v in sink.items()})
     assert daemon.process.wait(120) == 0, daemon.log
     assert empty_database.column("SELECT customer FROM customer_totals") == ["c"]

@@ -29,6 +29,9 @@ volumeMounts:
   {{- if and .listens $values.kafka.existingSecret }}
   - {name: relay-kafka, mountPath: /var/run/relay/kafka, readOnly: true}
   {{- end }}
+  {{- range $number, $secret := .options.secrets }}
+  - {name: relay-secret-{{ $number }}, mountPath: /var/run/relay/secrets/{{ $secret }}, readOnly: true}
+  {{- end }}
   - {name: relay-tmp, mountPath: /tmp}
 securityContext:
   {{- toYaml $values.securityContext | nindent 2 }}
@@ -46,7 +49,7 @@ livenessProbe:
 {{- end }}
 {{- end }}
 
-{{/* Takes the name of the chart's own ConfigMap and Secret, database, and optionally kafka. */}}
+{{/* Takes the name of the chart's own ConfigMap and Secret, database, options, and optionally kafka. */}}
 {{- define "outbox-relay.podVolumes" -}}
 {{- if eq (empty .database.url) (empty .database.existingSecret) -}}
 {{- fail "Set one of database.existingSecret and database.url." -}}
@@ -62,8 +65,19 @@ livenessProbe:
 - name: relay-kafka
   secret: {secretName: {{ quote . }}}
 {{- end }}
+{{- range $number, $secret := .options.secrets }}
+- name: relay-secret-{{ $number }}
+  secret: {secretName: {{ quote $secret }}}
+{{- end }}
 - name: relay-tmp
   emptyDir: {sizeLimit: 64Mi}
+{{- end }}
+
+{{/* A daemon's volumes. Takes root and options. */}}
+{{- define "outbox-relay.daemonVolumes" -}}
+{{- $values := .root.Values -}}
+{{- $name := include "outbox-relay.fullname" .root -}}
+{{ include "outbox-relay.podVolumes" (dict "name" $name "database" $values.database "kafka" $values.kafka.existingSecret "options" .options) }}
 {{- end }}
 
 {{/* Takes root and options. */}}

@@ -3,7 +3,7 @@
 {{- $path := .path -}}
 {{- range $key, $value := .table }}
 {{- if not (or (kindIs "map" $value) (kindIs "invalid" $value)) }}
-{{ toJson $key }} = {{ toJson $value }}
+{{ toJson $key }} = {{ include "outbox-relay.tomlValue" $value }}
 {{- end }}
 {{- end }}
 {{- range $key, $value := .table }}
@@ -13,6 +13,26 @@
 {{- include "outbox-relay.toml" (dict "path" $inner "table" $value) }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* JSON is TOML too, except for a table inside a list, such as an upsert's children. */}}
+{{- define "outbox-relay.tomlValue" -}}
+{{- $parts := list -}}
+{{- if kindIs "map" . -}}
+{{- range $key, $value := . -}}
+{{- if not (kindIs "invalid" $value) -}}
+{{- $parts = append $parts (printf "%s = %s" (toJson $key) (include "outbox-relay.tomlValue" $value)) -}}
+{{- end -}}
+{{- end -}}
+{{ printf "{%s}" (join "," $parts) }}
+{{- else if kindIs "slice" . -}}
+{{- range . -}}
+{{- $parts = append $parts (include "outbox-relay.tomlValue" .) -}}
+{{- end -}}
+[{{ join "," $parts }}]
+{{- else -}}
+{{ toJson . }}
+{{- end -}}
 {{- end }}
 
 {{/* A ConfigMap's data. Takes root and settings. */}}

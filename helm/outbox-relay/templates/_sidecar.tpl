@@ -19,8 +19,8 @@ the application down.
 
 {{/* Items of the pod's volumes. */}}
 {{- define "outbox-relay.volumes" -}}
-{{- $name := include "outbox-relay.fullname" . -}}
-{{ include "outbox-relay.podVolumes" (dict "name" $name "database" .Values.database "kafka" .Values.kafka.existingSecret) }}
+{{- $options := include "outbox-relay.options" (dict "root" . "own" .Values.publisher) | fromYaml -}}
+{{ include "outbox-relay.daemonVolumes" (dict "root" . "options" $options) }}
 {{- end }}
 
 {{/* The PodMonitor finds pods by this label. */}}

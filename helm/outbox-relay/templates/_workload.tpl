@@ -45,7 +45,7 @@ spec:
             timeoutSeconds: 5
           {{- include "outbox-relay.container" (dict "root" $root "options" $options "args" .args "listens" true "static" .static) | nindent 10 }}
       volumes:
-        {{- include "outbox-relay.volumes" $root | nindent 8 }}
+        {{- include "outbox-relay.daemonVolumes" (dict "root" $root "options" $options) | nindent 8 }}
 {{- if .static }}
 ---
 apiVersion: v1

@@ -49,5 +49,5 @@ spec:
       containers:
         - {{ include "outbox-relay.container" (dict "root" . "options" $options "args" (list "migrate")) | indent 10 | trim }}
       volumes:
-        {{- include "outbox-relay.podVolumes" (dict "name" $name "database" $database) | nindent 8 }}
+        {{- include "outbox-relay.podVolumes" (dict "name" $name "database" $database "options" $options) | nindent 8 }}
 {{- end }}
