@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from relay.ops.database import RelayDatabase
+from relay.ops.scheduled import ScheduleStatus
 from relay.ops.skipped import explain_skipped
 from relay.ops.status import SinkStatus, Status, StoppedAggregates
-from relay.outbox.owner import RESET
+from relay.outbox.candidacy import RESET
 from relay.outbox.store import RESTART, SEQUENCE_WENT_BACK, deletes
 
 
@@ -49,6 +50,8 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
     for stop in status.stops:
         if stop.state != "locked" or stop.age > max_age:
             yield _of_stop(db, stop)
+    for schedule in status.scheduled:
+        yield from _of_schedule(db, schedule, max_age)
     for pin in status.pins:
         if pin.mismatch:
             why = f"it has {pin.partitions} partitions, and the publisher keeps to the first {pin.pinned}"
@@ -69,6 +72,19 @@ def findings(db: RelayDatabase, status: Status, max_age: float) -> Iterator[Stat
         if saga.overdue:
             why = f"{saga.overdue:,} are overdue: no sink with sagas = true runs, or it is behind"
             yield StatusFinding("overdue_saga", f"saga {saga.name}", why, db.command("run"))
+
+
+NOT_MOVED = "no publisher runs, it is behind, or an open transaction has locked the aggregate"
+
+
+def _of_schedule(db: RelayDatabase, schedule: ScheduleStatus, max_age: float) -> Iterator[StatusFinding]:
+    subject, fix = f"outbox {schedule.outbox}", db.command("scheduled", "list", "--overdue")
+    if schedule.failed:
+        why = f"{schedule.failed:,} scheduled event(s) could not be inserted. The oldest: {schedule.error}"
+        yield StatusFinding("failed_scheduled", subject, why, fix)
+    elif schedule.overdue_age > max_age:
+        why = f"{schedule.overdue:,} scheduled event(s) are up to {schedule.overdue_age:,.0f} s overdue: {NOT_MOVED}"
+        yield StatusFinding("overdue_scheduled", subject, why, fix)
 
 
 def _of_stop(db: RelayDatabase, stop: StoppedAggregates) -> StatusFinding:
@@ -130,9 +146,9 @@ def _of_sink(db: RelayDatabase, sink: SinkStatus, max_age: float) -> Iterator[St
         yield StatusFinding("waiting", subject, why, db.command("parked", "list", "--sink", sink.name))
     for why, fix in explain_skipped(db, sink.name, sink.skipped):
         yield StatusFinding("skipped", subject, why, fix)
-    releasing = 0 if sink.parked or sink.waiting else sink.held
+    releasing = (sink.queued or 0) + (0 if sink.parked or sink.waiting else sink.held or 0)
     if sink.members == 0 and (sink.lag or releasing):
-        why = f"{(sink.lag or 0) + (releasing or 0):,} event(s) wait, and group {sink.group} has no member"
+        why = f"{(sink.lag or 0) + releasing:,} event(s) wait, and group {sink.group} has no member"
         yield StatusFinding("no_members", subject, why, start_command(db, sink.name))
     elif (sink.oldest_age or 0) > max_age and any(part.lag and not part.gap for part in sink.partitions):
         why = (
@@ -140,3 +156,9 @@ def _of_sink(db: RelayDatabase, sink: SinkStatus, max_age: float) -> Iterator[St
             "waits out an outage that its log names"
         )
         yield StatusFinding("lag", subject, why, db.command("offsets", "show", sink.name))
+    if sink.members != 0 and sink.queued and (sink.queued_age or 0) > max_age:
+        why = (
+            f"{sink.queued:,} event(s) wait for their call, the oldest for {sink.queued_age:,.0f} s: the endpoint is "
+            "down, as the sink's log would say, or too slow for the sink's concurrency"
+        )
+        yield StatusFinding("calls", subject, why, db.command("parked", "list", "--sink", sink.name))

@@ -6,12 +6,15 @@ settings and small fixed sets only, never data.
 
 import threading
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
+
+from relay.config import OutboxSettings
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -85,10 +88,17 @@ OWNER = _outbox_gauge("owner", "1 in the transactional publisher that owns the o
 TRANSACTIONS_STOPPED = _outbox_gauge(
     "transactions_stopped", "1 while transactional publishing waits for an operator."
 )
+TABLES = _outbox_gauge("tables", "Outboxes that outbox.tables matches.")
+FAILING_TABLES = _outbox_gauge("failing_tables", "Those of them on which the relay's work keeps failing.")
 ABORTS = Counter("relay_outbox_aborts_total", "Kafka transactions that were aborted.", ["outbox"])
 FENCED = Counter("relay_outbox_fenced_total", "Times that this owner was fenced or replaced.", ["outbox"])
 PUBLISH_TIME = Histogram("relay_outbox_latency_seconds", "From insert to acknowledgement.", "outbox")
 PUBLISH_BATCH = Histogram("relay_outbox_batch_events", "Events in a published batch.", "outbox", _EVENTS)
+
+SCHEDULED_OVERDUE = Gauge("relay_scheduled_overdue_events", "Scheduled events that are late.", ["outbox"])
+SCHEDULED_AGE = Gauge("relay_scheduled_oldest_overdue_age_seconds", "How late the oldest is.", ["outbox"])
+SCHEDULED_FAILED = Gauge("relay_scheduled_failed_events", "Those that the outbox did not take.", ["outbox"])
+SCHEDULED_LATENESS = Histogram("relay_scheduled_lateness_seconds", "From due to the outbox.", "outbox")
 
 APPLIED = _sink_counter("applied", "New events stored or handled.")
 DUPLICATES = _sink_counter("duplicates", "Repeats dropped.")
@@ -96,6 +106,7 @@ FILTERED = _sink_counter("filtered", "Events passed over by the filter on event 
 STALE = _sink_counter("stale_versions", "Events whose version was not newer than the row's.")
 REGRESSIONS = _sink_counter("regressions", "Events with a sequence below one already applied.")
 ID_COLLISIONS = _sink_counter("id_collisions", "Events with a known id and other content.")
+FAILED_CALLS = _sink_counter("failed_calls", "Calls of a function or a webhook that did not succeed.")
 REBALANCES = _sink_counter("rebalances", "Assignments received from the group.")
 UNASSIGNED = _sink_counter("unassigned_seconds", "Time spent without any partition.")
 LAG = _sink_gauge("lag_records", "Offsets between the stored one and the end.", "topic", "partition")
@@ -104,6 +115,9 @@ ASSIGNED = _sink_gauge("assigned_partitions", "Partitions that this process read
 GAPS = _sink_gauge("retention_gaps", "Partitions stopped because their next offset is gone.")
 SKIPPED = _sink_gauge("skipped_records", "Records that a jump of the group's offsets passed over.")
 SINK_WAITING = _sink_gauge("waiting_aggregates", "Aggregates whose handler keeps raising Unavailable.")
+QUEUED_CALLS = _sink_gauge("queued_calls", "Stored events that only wait for their call.")
+QUEUED_CALL_AGE = _sink_gauge("oldest_queued_call_age_seconds", "Age of the oldest of those.")
+CALL_TIME = Histogram("relay_sink_call_seconds", "One call of a function or a webhook.", "sink")
 END_TO_END = Histogram("relay_sink_end_to_end_seconds", "From occurredAt to the sink's commit.", "sink")
 HANDLER_TIME = Histogram("relay_sink_handler_seconds", "A batch's dedup and handler.", "sink")
 COMMIT_TIME = Histogram("relay_sink_commit_seconds", "A batch's offsets and commit.", "sink")
@@ -115,6 +129,30 @@ SAGA_COMPENSATIONS = Counter("relay_saga_compensations_total", "Steps whose comp
 SAGAS_RUNNING = Gauge("relay_saga_running", "Sagas that are going forward or compensating.", ["saga"])
 SAGAS_STUCK = Gauge("relay_saga_stuck", "Sagas that wait for an operator.", ["saga"])
 SAGA_STEP_TIME = Histogram("relay_saga_step_seconds", "From a step's first command to its outcome.", "saga")
+
+
+_parts: dict[tuple[Gauge, str], dict[str, float]] = defaultdict(dict)
+_parts_lock = threading.Lock()
+
+
+def set_outbox(gauge: Gauge, outbox: OutboxSettings, value: float) -> None:
+    """Sets one outbox's part of a gauge. The outboxes of `tables` share a series: their sum, or their greatest age."""
+    with _parts_lock:
+        _parts[gauge, outbox.label][outbox.table] = value
+        _combine(gauge, outbox.label)
+
+
+def forget_outbox(outbox: OutboxSettings) -> None:
+    with _parts_lock:
+        for (gauge, label), parts in _parts.items():
+            if label == outbox.label and parts.pop(outbox.table, None):
+                _combine(gauge, label)
+
+
+def _combine(gauge: Gauge, label: str) -> None:
+    values = _parts[gauge, label].values()
+    series = gauge.labels("outbox", label) if gauge in (PARKED, HELD, PARKED_AGE) else gauge.labels(label)
+    series.set(max(values, default=0) if gauge in (OLDEST_AGE, PARKED_AGE) else sum(values))
 
 
 def start_process() -> None:
@@ -136,6 +174,8 @@ def start_outbox(outbox: str) -> None:
         SEQUENCE_WENT_BACK,
         OWNER,
         TRANSACTIONS_STOPPED,
+        TABLES,
+        FAILING_TABLES,
         ABORTS,
         FENCED,
     ):
@@ -145,11 +185,18 @@ def start_outbox(outbox: str) -> None:
     set_holds("outbox", outbox, 0, 0, 0)
 
 
+def start_scheduled(outbox: str) -> None:
+    for metric in (SCHEDULED_OVERDUE, SCHEDULED_AGE, SCHEDULED_FAILED):
+        metric.labels(outbox)
+    SCHEDULED_LATENESS.observe(outbox, [])
+
+
 def start_sink(sink: str) -> None:
     counters = (APPLIED, DUPLICATES, FILTERED, STALE, REGRESSIONS, ID_COLLISIONS, REBALANCES, UNASSIGNED)
-    for metric in (*counters, RECORD_AGE, ASSIGNED, GAPS, SKIPPED, SINK_WAITING):
+    calls = (FAILED_CALLS, QUEUED_CALLS, QUEUED_CALL_AGE)
+    for metric in (*counters, *calls, RECORD_AGE, ASSIGNED, GAPS, SKIPPED, SINK_WAITING):
         metric.labels(sink)
-    for histogram in (END_TO_END, HANDLER_TIME, COMMIT_TIME, REBALANCE_TIME):
+    for histogram in (END_TO_END, HANDLER_TIME, COMMIT_TIME, REBALANCE_TIME, CALL_TIME):
         histogram.observe(sink, [])
     set_holds("sink", sink, 0, 0, 0)
 

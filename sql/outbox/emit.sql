@@ -9,8 +9,7 @@ CREATE OR REPLACE FUNCTION {function}(
 ) RETURNS text LANGUAGE plpgsql AS {body};
 
 -- name: body
--- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
--- order is commit order. relay.trace is set by a sink for the event that it is handling. The limits are
+-- Of both emit and emit_at. relay.trace is set by a sink for the event that it is handling. The limits are
 -- those of relay/config/limits.py.
 <<emit>>
 DECLARE
@@ -37,10 +36,83 @@ BEGIN
     IF trace IS NOT NULL AND NOT coalesce(headers ? 'traceparent', false) THEN
         all_headers := trace || coalesce(headers, jsonb_build_object());
     END IF;
-    PERFORM pg_advisory_xact_lock(hashtextextended(aggregate_id, {lock_seed}));
-    INSERT INTO {table} AS o ({columns}) VALUES ({values}) RETURNING {event_id}::text INTO new_id;
+    {write};
     RETURN new_id;
 END;
 
+-- name: write_now
+-- The lock is taken before the row draws its id and lasts until the commit, so within an aggregate outbox
+-- order is commit order.
+PERFORM pg_advisory_xact_lock(hashtextextended(aggregate_id, {lock_seed}));
+    INSERT INTO {table} AS o ({columns}) VALUES ({values}) RETURNING {event_id}::text INTO new_id;
+
+-- name: write_later
+-- The values are cast now, so that one which its column cannot take fails the caller and not the move.
+PERFORM {values};
+    new_id := {event_id};
+    PERFORM {schema}.schedule_event({outbox}, schedule_key, due, aggregate_type, aggregate_id, event_type,
+                                    {payloads}, all_headers, topic, new_id);
+
+-- name: function_at
+CREATE OR REPLACE FUNCTION {function}(
+    due timestamptz, aggregate_type {text}, aggregate_id text, event_type text, payload {payload},
+    headers jsonb DEFAULT NULL, topic text DEFAULT NULL, event_id text DEFAULT NULL, schedule_key text DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql AS {body};
+
+-- name: function_cancel
+CREATE OR REPLACE FUNCTION {function}(schedule_key text) RETURNS boolean LANGUAGE plpgsql AS {body};
+
+-- name: cancel_body
+BEGIN RETURN {schema}.unschedule_event({outbox}, schedule_key); END;
+
+-- name: bodies
+SELECT prosrc FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+WHERE nspname = %(schema)s AND proname = %(name)s::name;
+
 -- name: check
 IF {condition} THEN PERFORM {schema}.refuse({message}); END IF;
+
+-- name: dispatching_body
+DECLARE
+    result {result};
+BEGIN
+    EXECUTE format('SELECT %s.%I({places})', {schema_name}, {name} || {schema}.searched_function_suffix())
+    INTO result USING {arguments};
+    RETURN result;
+END;
+
+-- name: searched_tables
+SELECT name FROM {schema}.searched_tables;
+
+-- name: search_for
+INSERT INTO {schema}.searched_tables SELECT unnest({names}::text[]) ON CONFLICT DO NOTHING;
+
+-- name: give_up_emit
+-- The outbox that has had the plain names keeps its functions, and their grants, under others.
+INSERT INTO {schema}.searched_tables
+SELECT relname FROM pg_class WHERE oid = {schema}.outbox_table({outbox}) ON CONFLICT DO NOTHING;
+UPDATE {schema}.outboxes SET emit_function = 'emit' || {suffix} WHERE outbox = {outbox};
+DO {renaming};
+
+-- name: renaming
+DECLARE
+    own record;
+BEGIN
+    FOR own IN
+        SELECT p.oid::regprocedure AS signature, proname FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE nspname = {schema_name} AND proname IN ('emit', 'emit_at', 'cancel_scheduled')
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s RENAME TO %I', own.signature, own.proname || {suffix});
+    END LOOP;
+END;
+
+-- name: forget_outbox
+DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox};
+DELETE FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: namesakes
+-- The outboxes that share a table name for which emit does not search.
+SELECT relname, array_agg(outbox ORDER BY outbox), (SELECT outbox FROM {schema}.outboxes WHERE emit_function = 'emit')
+FROM {schema}.outboxes JOIN pg_class c ON c.oid = {schema}.outbox_table(outbox)
+WHERE relname::text COLLATE "default" NOT IN (SELECT name FROM {schema}.searched_tables)
+GROUP BY relname HAVING count(*) > 1 ORDER BY 1;

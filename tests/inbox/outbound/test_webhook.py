@@ -17,7 +17,7 @@ from relay.config import WebhookSettings
 from relay.errors import ConfigError
 from relay.inbox.outbound import webhook
 from relay.inbox.outbound.endpoint import CallFailure, Fault
-from tests.support.certificates import make_certificate
+from tests.support.certificates import issue
 from tests.support.endpoint import Endpoint
 
 OLD, NEW = ("whsec_" + base64.b64encode(letter * 32).decode() for letter in (b"o", b"n"))
@@ -44,9 +44,16 @@ def test_the_payload_is_posted_as_it_is_and_the_conventions_own_library_accepts_
     assert (request.path, request.body) == ("/hooks?a=1", b'{"total": 10.50}')
     assert standardwebhooks.Webhook(OLD).verify(request.body, dict(request.headers)) == {"total": 10.5}
     expected = {
-        "webhook-id": "e-1", "Idempotency-Key": "e-1", "Content-Type": "application/json",
-        "Event-Type": "OrderPaid", "Aggregate-Type": "order", "Aggregate-Id": "17", "Event-Sequence": "4",
-        "X-Shop": "7", "Authorization": "Bearer from-a-file", "secret": None,
+        "webhook-id": "e-1",
+        "Idempotency-Key": "e-1",
+        "Content-Type": "application/json",
+        "Event-Type": "OrderPaid",
+        "Aggregate-Type": "order",
+        "Aggregate-Id": "17",
+        "Event-Sequence": "4",
+        "X-Shop": "7",
+        "Authorization": "Bearer from-a-file",
+        "secret": None,
     }
     assert {name: request.headers[name] for name in expected} == expected
 
@@ -105,7 +112,7 @@ def test_each_status_says_whose_fault_it_is(endpoint, statuses, fault):
     for status in statuses:
         endpoint.answer = lambda _, status=status: status
         failure = failure_of(sender)
-        assert (failure.fault, failure.description[-12:]) == (fault, f"answered {status}")
+        assert failure.fault is fault and f"answered {status}" in failure.description
     assert len(endpoint.requests) == len(statuses)
 
 
@@ -160,13 +167,13 @@ def test_no_answer_may_be_the_events_fault_but_no_connection_is_not(endpoint):
 
 
 def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
-    certificate, key = make_certificate(tmp_path, "endpoint")
+    authority = issue(tmp_path, "authority")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls.load_cert_chain(*issue(tmp_path, "endpoint", authority))
     with contextlib.closing(Endpoint(tls=tls)) as endpoint:
         failure = failure_of(hook(endpoint.url))
         assert failure.fault is Fault.UNAVAILABLE and "certificate" in failure.description
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
         hook(endpoint.url).call(EVENT)
         assert endpoint.ids() == ["e-1"]
 
@@ -174,7 +181,7 @@ def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
 @pytest.mark.parametrize("content", ["", "whsec_", "correct horse battery staple!"])
 def test_a_file_that_is_no_secret_is_refused_without_being_shown(endpoint, tmp_path, content):
     (tmp_path / "secret").write_text(content)
-    with pytest.raises(ConfigError, match=r"secret_file: .* openssl rand") as raised:
+    with pytest.raises(ConfigError, match=r"secret_file: .*openssl rand") as raised:
         hook(endpoint.url, secret_file=tmp_path / "secret")
     assert "horse" not in str(raised.value)
 
