@@ -2,8 +2,6 @@
 
 import json
 import re
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import yaml
@@ -12,6 +10,7 @@ from confluent_kafka.admin import NewPartitions
 
 from relay.saga import Saga, Step
 from relay.sandbox import free_port
+from tests.deploy.prometheus import Prometheus
 from tests.deploy.support import ALERTS, DASHBOARD, RUNBOOK, catalogue, emit, family_of, metrics_in, run
 from tests.support.programs import program
 from tests.support.runner import ROOT
@@ -90,36 +89,6 @@ def test_the_dashboard_has_its_rows_and_never_sums_a_gauge():
     for query in PANEL_QUERIES + [rule["expr"] for rule in RULES.values()]:
         for summed in re.findall(r"\bsum\b.*", query):
             assert not metrics_in(summed) & gauges, query
-
-
-class Prometheus:
-    """Runs on compose.yaml's settings, quicker and with one target."""
-
-    def __init__(self, workspace, target):
-        settings = yaml.safe_load((ROOT / "compose/prometheus.yaml").read_text())
-        settings["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        settings["scrape_configs"][1:] = []
-        settings["scrape_configs"][0]["static_configs"][0]["targets"] = [target]
-        workspace.write(*settings["rule_files"], ALERTS.read_text())
-        file = workspace.write("prometheus.yaml", yaml.dump(settings))
-        self.address = f"127.0.0.1:{free_port()}"
-        options = [
-            f"--config.file={file}",
-            f"--web.listen-address={self.address}",
-            "--storage.tsdb.path=tsdb",
-        ]
-        self.process = workspace.start("prometheus", [program("prometheus"), *options])
-        self.process.wait_ready(lambda: "ready to receive web requests" in self.process.log.read_text())
-
-    def get(self, path, **parameters):
-        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
-            return json.load(response)["data"]
-
-    def query(self, text):
-        for variable, value in (("$__rate_interval", "5m"), ("$namespace", ".*"), ("$job", "orders")):
-            text = text.replace(variable, value)
-        return self.get("query", query=text)["result"]
 
 
 def record(event_id, sequence, *, kind="OrderPaid", value="{}"):
