@@ -5,6 +5,8 @@ name: outbox-relay
 x-relay: &relay
   build: .
   init: true
+  # Behind an init, every command gets it.
+  stop_signal: SIGTERM
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

@@ -144,7 +144,7 @@ class Container:
     def __init__(
         self, workspace, image, args=None, *, entrypoint=None, env=None, mounts=None, user=None, init=False
     ):
-        self.image, self._init = image, init
+        self.stop_signal, self._init = image.stop_signal, init
         env = image.env | (env or {})
         host, _, port = env["RELAY_HTTP_LISTEN"].rpartition(":")
         assert host == "0.0.0.0", "Neither a probe nor Prometheus could reach it"
@@ -180,14 +180,14 @@ class Container:
             return None
 
     def ask_to_stop(self):
-        """Sends the image's stop signal to the command, and not to bubblewrap."""
+        """Sends the stop signal to the command, and not to bubblewrap."""
 
         def sent():
             try:
                 process = psutil.Process(self.process.pid)
                 for _ in range(1 + self._init):
                     process = process.children()[0]
-                process.send_signal(self.image.stop_signal)
+                process.send_signal(self.stop_signal)
             except (psutil.NoSuchProcess, IndexError):
                 return False
             return True

@@ -12,7 +12,7 @@ from tests.support.runner import ROOT
 
 
 class Prometheus:
-    """Runs on compose.yaml's settings, but quicker. Each of `targets` replaces one job's, and other jobs are left out."""
+    """Runs on compose.yaml's settings, but quicker, and with a job for each of `targets`."""
 
     def __init__(self, workspace, *targets, rules=None, interval="1s"):
         settings = yaml.safe_load((ROOT / "compose/prometheus.yaml").read_text())

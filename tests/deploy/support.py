@@ -1,5 +1,6 @@
 """What the tests of the daemon and of its packaging share."""
 
+import json
 import re
 import subprocess
 import urllib.request
@@ -7,6 +8,7 @@ import urllib.request
 from prometheus_client import REGISTRY
 
 from relay.runtime import metrics
+from tests.support.programs import program
 from tests.support.runner import ROOT
 
 CHART = ROOT / "helm/outbox-relay"
@@ -40,6 +42,18 @@ def commands(page, heading):
     found = re.findall(r"^[$#] (.+)", "".join(blocks(page, "console", heading)), re.MULTILINE)
     assert found
     return found
+
+
+def compose_services():
+    return json.loads(run(program("docker-compose"), "config", "--format", "json", cwd=ROOT))["services"]
+
+
+def on_this_machine(service, text):
+    """Replaces the paths that the service mounts by their sources."""
+    for mount in service["volumes"]:
+        if mount["type"] == "bind":
+            text = text.replace(mount["target"], mount["source"])
+    return text
 
 
 def emit(database, count=1, *, aggregate="ORD-1", topic=None):

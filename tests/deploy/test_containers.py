@@ -1,6 +1,5 @@
 """The Dockerfile and compose.yaml, as far as they go without a container engine."""
 
-import json
 import os
 import re
 import shutil
@@ -13,8 +12,7 @@ import uv
 
 from relay.config import OutboxSettings
 from relay.sandbox import Kafka, Postgres
-from tests.deploy.support import run
-from tests.support.programs import program
+from tests.deploy.support import compose_services, on_this_machine, run
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
 
@@ -23,15 +21,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 @pytest.fixture(scope="module")
 def services():
-    return json.loads(run(program("docker-compose"), "config", "--format", "json", cwd=ROOT))["services"]
-
-
-def on_this_machine(service, text):
-    """Replaces the paths that the service mounts by their sources."""
-    for mount in service["volumes"]:
-        if mount["type"] == "bind":
-            text = text.replace(mount["target"], mount["source"])
-    return text
+    return compose_services()
 
 
 def test_the_files_that_the_image_copies_install_a_working_relay(tmp_path):
