@@ -22,5 +22,7 @@ spec:
       containers:
         - name: app
           image: {{ .Values.image | quote }}
+          securityContext:
+            {{- toYaml .Values.securityContext | nindent 12 }}
       volumes:
         {{- include "outbox-relay.volumes" $relay | nindent 8 }}
