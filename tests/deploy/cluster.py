@@ -59,7 +59,7 @@ class Cluster:
             token_auth_file=workspace.write("tokens.csv", f"{self._token},tests,tests,system:masters\n"),
             authorization_mode="RBAC",
             service_account_issuer=self._url,
-            service_account_key_file=server.key,
+            service_account_key_file=server.certificate,
             service_account_signing_key_file=server.key,
             service_cluster_ip_range="10.0.0.0/24",
         ).wait_ready(self._is_ready)

@@ -51,6 +51,7 @@ class Kubelet:
     def close(self):
         self.closing.set()
         self._threads.shutdown()
+        print(self.describe())  # Shown if the test has failed.
         for work in self._work:
             work.result()
 

@@ -68,7 +68,6 @@ def shop(clusters, request):
 def kubelet(shop, relay, image):
     with contextlib.closing(Kubelet(shop, relay.workspace, {TODAY: image})) as kubelet:
         yield kubelet
-        print(kubelet.describe())  # Shown if the test has failed.
 
 
 @pytest.fixture
@@ -82,7 +81,18 @@ def values(shop, empty_database, brokers, topic):
 
 
 def install(shop, values, *options, chart=CHART, **expected):
-    arguments = ["upgrade", "--install", "orders", chart, "--values", "-", "--wait", *options]
+    arguments = [
+        "upgrade",
+        "--install",
+        "orders",
+        chart,
+        "--values",
+        "-",
+        "--wait",
+        "--timeout",
+        "3m",
+        *options,
+    ]
     return shop.helm(*arguments, input=yaml.dump(values), **expected)
 
 
@@ -214,7 +224,7 @@ def test_the_example_applications_sidecar_publishes_its_last_events(
 
     shop.put_secret("extra", key="for the sidecar")
     values["publisher"] = {"secrets": ["extra"]}
-    install(shop, {"outbox-relay": values}, "--timeout", "120s", chart=chart)
+    install(shop, {"outbox-relay": values}, chart=chart)
     wait_for_pods(kubelet, [TODAY] * 2)
     wait_until(lambda: topics.count(topic) == 2 and all(any(p.relay.liveness) for p in kubelet.running()))
     sidecar = kubelet.running()[0].relay.container
