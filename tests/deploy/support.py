@@ -1,25 +1,59 @@
 """What the tests of the daemon and of its packaging share."""
 
+import json
 import re
 import subprocess
+import urllib.request
 
 from prometheus_client import REGISTRY
 
 from relay.runtime import metrics
+from tests.support.programs import program
 from tests.support.runner import ROOT
 
 CHART = ROOT / "helm/outbox-relay"
+EXAMPLE = ROOT / "helm/example-app"
 ALERTS = CHART / "files/alerts.yaml"
 DASHBOARD = CHART / "files/dashboard.json"
 RUNBOOK = ROOT / "docs/runbook.md"
+MANUAL = ROOT / "docs/deployment.md"
+UPGRADING = ROOT / "docs/upgrading.md"
+# Opens loopback URLs, whatever proxy the environment names.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run(*command, expect=0, **options):
+def run(*command, expect=0, timeout=200, **options):
     """Returns the output, both streams if it failed."""
     __tracebackhide__ = True
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr if expect else done.stdout
+
+
+def blocks(page, language, heading=None):
+    """The page's code blocks, or those of one section."""
+    text = page.read_text()
+    if heading:
+        text = re.split(r"\n##+ ", re.split(rf"\n##+ {re.escape(heading)}\n", text)[1])[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(page, heading):
+    found = re.findall(r"^[$#] (.+)", "".join(blocks(page, "console", heading)), re.MULTILINE)
+    assert found
+    return found
+
+
+def compose_services():
+    return json.loads(run(program("docker-compose"), "config", "--format", "json", cwd=ROOT))["services"]
+
+
+def on_this_machine(service, text):
+    """Replaces the paths that the service mounts by their sources."""
+    for mount in service["volumes"]:
+        if mount["type"] == "bind":
+            text = text.replace(mount["target"], mount["source"])
+    return text
 
 
 def emit(database, count=1, *, aggregate="ORD-1", topic=None):
