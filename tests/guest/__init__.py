@@ -1,0 +1,1 @@
+"""Runs that need a whole machine: the unit under systemd, and a power cut under PostgreSQL."""
