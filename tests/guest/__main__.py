@@ -29,9 +29,14 @@ def check_machine():
         raise click.ClickException("This needs Debian 12 or later on x86-64, from which it builds the guest.")
     if os.geteuid():
         raise click.ClickException("Run this as root: debootstrap and the guest's own network need that.")
+
+
+def install_programs(say):
     if missing := [package for name, package in PACKAGES.items() if not shutil.which(name)]:
-        install = f"apt-get install --no-install-recommends {' '.join(missing)}"
-        raise click.ClickException(f"Some programs are missing. Run: {install}")
+        say(f"Installing {', '.join(missing)} with apt-get")
+        unattended = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        debian.run("apt-get", "update")
+        debian.run("apt-get", "install", "--yes", "--no-install-recommends", *missing, env=unattended)
 
 
 def fetch():
@@ -57,6 +62,7 @@ def main(chosen):
     interrupt_on_sigterm()
     os.umask(0o022)  # the guest's files are made here
     try:
+        install_programs(say)
         fetch()
         machine.leave_the_network()
         failures = [failure for name in ([chosen] if chosen else RUNS) for failure in RUNS[name](say)]
