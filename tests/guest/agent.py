@@ -5,12 +5,13 @@ import socketserver
 import subprocess
 import sys
 
+BASH = ("bash", "-e", "-o", "pipefail", "-c")
 LOGIN = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "USER": "root", "LANG": "C.UTF-8"}
 
 
 class Shell(socketserver.StreamRequestHandler):
     def handle(self):
-        command = ["bash", "-e", "-o", "pipefail", "-c", json.loads(self.rfile.readline())]
+        command = [*BASH, json.loads(self.rfile.readline())]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         done = subprocess.run(command, env=LOGIN, **streams)
         self.wfile.write(json.dumps([done.returncode, done.stdout.decode(errors="replace")]).encode())

@@ -10,14 +10,14 @@ import socket
 from pathlib import Path
 
 from relay.sandbox import Workspace
-from tests.guest import debian
+from tests.guest import agent, debian
 from tests.guest.debian import run
 from tests.support.waiting import wait_until
 
 # From the range for documentation. Neither has a route to anywhere else.
 HOST, GUEST = "192.0.2.1", "192.0.2.2"
 # Emulation is ten to twenty times slower than the machine, which may be busy too.
-PATIENCE = 600
+PATIENCE = 300
 
 _CLONE_NEWNET = 0x40000000
 _TAP, _AGENT_PORT = "guest", 7000
@@ -28,10 +28,11 @@ _FILES = {
     "etc/systemd/network/eth0.network": (
         f"[Match]\nName=eth0\n[Network]\nAddress={GUEST}/30\nLinkLocalAddressing=no\nIPv6AcceptRA=no\n"
     ),
+    "etc/systemd/system.conf.d/emulated.conf": f"[Manager]\nDefaultTimeoutStartSec={PATIENCE}\n",
     "etc/systemd/system/agent.service": (
         f"[Service]\nExecStart=python3 -I -S /srv/agent.py {_AGENT_PORT}\n[Install]\nWantedBy=multi-user.target\n"
     ),
-    "srv/agent.py": Path(__file__).with_name("agent.py").read_text(),
+    "srv/agent.py": Path(agent.__file__).read_text(),
 }
 
 
@@ -62,7 +63,11 @@ class Guest(contextlib.AbstractContextManager):
             (self.root / name).write_text(text)
 
     def enable(self, *units):
-        run("chroot", self.root, "systemctl", "enable", *units)
+        self.prepare(f"systemctl enable {' '.join(units)}")
+
+    def prepare(self, script):
+        """Runs a Bash script in `root` with the guest's own programs, at this machine's speed."""
+        run("chroot", self.root, *agent.BASH, script, env=agent.LOGIN)
 
     def make_disk(self):
         run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0", "-d", self.root, self._disk, "6G")
@@ -101,8 +106,8 @@ class Guest(contextlib.AbstractContextManager):
 
     def attempt(self, script, timeout=PATIENCE):
         """Runs a Bash script as root, and returns its status and output."""
-        with socket.create_connection((GUEST, _AGENT_PORT), timeout) as agent, agent.makefile() as answer:
-            agent.sendall(f"{json.dumps(script)}\n".encode())
+        with socket.create_connection((GUEST, _AGENT_PORT), timeout) as link, link.makefile() as answer:
+            link.sendall(f"{json.dumps(script)}\n".encode())
             return json.load(answer)
 
     def shell(self, script, timeout=PATIENCE):

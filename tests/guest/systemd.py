@@ -31,7 +31,12 @@ CHECKOUT = "root/outbox-relay"
 NEW_PASSWORD, KAFKA_PASSWORD = "changed-4f1c9a", "scram-77e02b"
 # Longer than the unit's TimeoutStopSec, and than its WatchdogSec.
 LONG = 40
+PROPERTIES = (
+    "Type,UnitFileState,ActiveState,SubState,Result,NRestarts,MainPID,ExecMainStatus,UID,"
+    "ActiveEnterTimestampMonotonic"
+)
 
+WITHOUT_HTTP = '[kafka]\nbrokers = "kafka:9092"\n[http]\nlisten = "off"\n'
 ORDERS_WITH_SCRAM = f"""
 [kafka]
 brokers = "kafka:9093"
@@ -69,6 +74,15 @@ class Instance:
     def systemctl(self, verb):
         self._guest.shell(f"systemctl {verb} {self.unit}")
 
+    @contextlib.contextmanager
+    def starting(self):
+        """For an instance whose start may fail."""
+        self.systemctl("start --no-block")
+        try:
+            yield
+        finally:
+            self.systemctl("stop")
+
     def edit(self, drop_in):
         """`systemctl edit` insists on a terminal."""
         self._guest.write("/root/drop-in", drop_in)
@@ -77,8 +91,11 @@ class Instance:
         )
 
     def state(self):
-        lines = self._guest.shell(f"systemctl show {self.unit}").splitlines()
+        lines = self._guest.shell(f"systemctl show --property {PROPERTIES} {self.unit}").splitlines()
         return dict(line.split("=", 1) for line in lines)
+
+    def restarts(self):
+        return int(self.state()["NRestarts"])
 
     def expect(self, **wanted):
         state = self.state()
@@ -100,15 +117,13 @@ class Instance:
         return int(self._guest.shell(request).split()[1])
 
     def wait_for_restart(self):
-        eventually(
-            lambda: (s := self.state())["NRestarts"] != "0" and s["SubState"] == "running", "a restart"
-        )
+        eventually(lambda: self.restarts() and self.state()["SubState"] == "running", "a restart")
         self.expect(NRestarts=1)
 
 
 def eventually(condition, what):
     """Asks seldom, since each question takes the guest's one CPU from what is awaited."""
-    return wait_until(condition, PATIENCE / 2, what, 2)
+    return wait_until(condition, PATIENCE, what, 2)
 
 
 class Site(contextlib.ExitStack):
@@ -125,6 +140,9 @@ class Site(contextlib.ExitStack):
                 shutil.copy(ROOT / name, guest.root / CHECKOUT / name, follow_symlinks=False)
         shutil.copytree(debian.wheels(), guest.root / "srv/wheels")
         guest.add({"etc/pip.conf": "[global]\nno-index = true\nfind-links = /srv/wheels\n"})
+        # Under emulation, pip alone would take longer than all of the checks.
+        installing, *self.steps = (f"cd /{CHECKOUT}\n{step}" for step in manual.install_steps())
+        guest.prepare(installing)
         guest.make_disk()
         guest.boot()
         self.orders, self.views = Instance(guest, "orders", 9470), Instance(guest, "views", 9471)
@@ -212,8 +230,8 @@ class Site(contextlib.ExitStack):
 
 def install(site):
     """The manual's steps install and start it"""
-    for step in manual.install_steps():
-        site.guest.shell(f"cd /{CHECKOUT}\n{step}")
+    for step in site.steps:
+        site.guest.shell(step)
     site.orders.expect(Type="notify", SubState="running", UnitFileState="enabled", NRestarts=0)
     # It had got this far by the time that `systemctl` returned.
     assert site.orders.http_status("/healthz") == 200
@@ -264,31 +282,34 @@ def frozen(site):
 
 
 def bad_configuration(site):
-    """Bad configuration keeps it down, and the journal says why"""
-    url = "postgresql://relay:PASSWORD@db/unmigrated"
-    settings = '[kafka]\nbrokers = "kafka:9092"\n[http]\nlisten = "off"\n'
+    """Bad configuration keeps it down with 78, and the journal says why"""
     cases = {
-        "misspelt": (settings.replace("brokers", "brokres"), url, 78, "brokres"),
-        "unmigrated": (settings, url, 78, "relay migrate"),
-        "no-url": (settings, None, 243, "credentials"),
+        "misspelt": (WITHOUT_HTTP.replace("brokers", "brokres"), "644", "brokres"),
+        "unreadable": (WITHOUT_HTTP, "600", "Permission denied"),
+        # This one is found only after the daemon has reported ready.
+        "unmigrated": (WITHOUT_HTTP, "644", "relay migrate"),
     }
-    for name, (text, url, status, cause) in cases.items():
+    for name, (text, mode, cause) in cases.items():
         instance = Instance(site.guest, name)
-        site.guest.write(f"/etc/relay/{name}.toml", text)
-        if url:
-            site.guest.write(f"/etc/relay/{name}.url", url, "600")
-        instance.systemctl("start --no-block")
-        try:
+        site.guest.write(f"/etc/relay/{name}.toml", text, mode)
+        site.guest.write(f"/etc/relay/{name}.url", "postgresql://relay:PASSWORD@db/unmigrated", "600")
+        with instance.starting():
             # While a restart is pending, the state is "activating".
-            eventually(
-                lambda i=instance: (s := i.state())["ActiveState"] == "failed" or s["NRestarts"] != "0", name
-            )
-            instance.expect(ActiveState="failed", ExecMainStatus=status, NRestarts=0)
-            assert cause in instance.journal(), instance.journal()
-        except AssertionError as error:
-            raise AssertionError(f"{error}\n{instance.journal()[:1500]}") from error
-        finally:
-            instance.systemctl("stop")
+            eventually(lambda i=instance: i.state()["ActiveState"] == "failed" or i.restarts(), name)
+            instance.expect(ActiveState="failed", ExecMainStatus=78, NRestarts=0)
+            [failure] = instance.logs("failed")
+            assert cause in failure["error"], failure
+
+
+def late_credential(site):
+    """Without its URL's file it keeps trying, and starts once that is there"""
+    late = Instance(site.guest, "late")
+    site.guest.write("/etc/relay/late.toml", WITHOUT_HTTP)
+    with late.starting():
+        eventually(lambda: late.restarts() > 5, "more starts than systemd's default limit")
+        assert "status=243/CREDENTIALS" in late.journal()
+        site.guest.shell("cp /etc/relay/orders.url /etc/relay/late.url")
+        eventually(lambda: late.state()["SubState"] == "running", "the start")
 
 
 def clean_stop(site):
@@ -346,7 +367,7 @@ def long_stop(site):
 def servers_down_at_boot(site):
     """At boot it waits for a database that is down and a broker that is silent, without a restart"""
     instances = (site.orders, site.views)
-    site.guest.shell("systemctl is-system-running --wait")
+    site.guest.shell("systemctl start multi-user.target")  # waits for the boot's own jobs
     eventually(
         lambda: all(_seconds_up(site, each) > LONG for each in instances), "more than one watchdog period"
     )
@@ -376,6 +397,7 @@ CHECKS = (
     begin_stall,
     frozen,
     bad_configuration,
+    late_credential,
     clean_stop,
     credentials,
     stalled,
@@ -393,7 +415,7 @@ def run(say):
         for check in CHECKS:
             try:
                 remark = check(site)
-            except AssertionError:
+            except Exception:
                 failures.append(check.__doc__)
                 journal = site.guest.shell("journalctl --unit 'relay@*' --lines 40")
                 say(f"FAILED  {check.__doc__}\n{traceback.format_exc()}{journal}")
