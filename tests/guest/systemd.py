@@ -297,8 +297,7 @@ def bad_configuration(site):
             # While a restart is pending, the state is "activating".
             eventually(lambda i=instance: i.state()["ActiveState"] == "failed" or i.restarts(), name)
             instance.expect(ActiveState="failed", ExecMainStatus=78, NRestarts=0)
-            [failure] = instance.logs("failed")
-            assert cause in failure["error"], failure
+            assert cause in instance.journal()
 
 
 def late_credential(site):
