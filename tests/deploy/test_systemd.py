@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from tests.deploy.support import emit, run, unpublished
+from tests.guest import manual
 from tests.support.programs import program
 from tests.support.runner import ROOT
 from tests.support.topics import unique_name
@@ -67,6 +68,17 @@ def test_the_unit_verifies_cleanly_and_is_hardened(tmp_path):
     assert run("sh", "-c", '"$0" verify "$1" 2>&1', program("systemd-analyze"), unit) == ""
     report = run(program("systemd-analyze"), "security", "--offline=true", unit)
     assert float(re.search(r"Overall exposure level for \S+ (\d+\.\d)", report)[1]) <= 2.5
+
+
+def test_the_manuals_steps_make_what_the_unit_reads():
+    """`./dev guest` runs these steps, the first of them before the guest boots."""
+    installing, *later = manual.install_steps()
+    command, _, settings, _ = shlex.split(directive("ExecStart").replace("%i", "orders"))
+    url = directive("LoadCredential").partition(":")[2].replace("%i", "orders")
+    assert f"{Path(command).with_name('pip')} install" in installing
+    assert re.findall(r"> ([\w/.]+)", "\n".join(later)) == [settings, url]
+    assert later[-1] == "systemctl enable --now relay@orders"
+    assert "LoadCredential=" in manual.kafka_password_drop_in()
 
 
 def test_the_units_command_reads_its_credential_and_notifies(relay, database, topic):

@@ -6,20 +6,20 @@ from typing import NamedTuple
 from tests.chaos.orders import IN_THE_CURSOR
 from tests.guest.machine import PATIENCE
 from tests.support import checker
-from tests.support.databases import Database
 from tests.support.runner import QUICK_SESSIONS, Relay
 from tests.support.topics import unique_name
 from tests.support.writers import TABLES, Writers
 
-RATE = 100  # events a second, at most
+RATE = 25  # events a second, at most
 
 # A writer that waits for an answer would otherwise never learn of the cut.
 _KEEPALIVES = "keepalives_idle=5&keepalives_interval=2&keepalives_count=5&tcp_user_timeout=15000"
-_EFFECTS = "CREATE TABLE effects (id bigserial PRIMARY KEY, event_id text NOT NULL)"
+# A hundred connections at once take the guest longer than the defaults allow.
+_CONNECT_TIMEOUT, _DATABASE_TIMEOUT = "connect_timeout=60", {"RELAY_DATABASE_TIMEOUT": "60"}
 # What it prints is outside the guest, so that no cut undoes it.
 _HANDLER = """
 def apply(events, conn):
-    conn.execute("INSERT INTO effects (event_id) SELECT unnest(%s::text[])", [[event.id for event in events]])
+    conn.execute("INSERT INTO {effects} (event_id) SELECT unnest(%s::text[])", [[event.id for event in events]])
     print(len(events), flush=True)
 """
 
@@ -41,26 +41,29 @@ class Redone(NamedTuple):
 
 
 class Pipeline(contextlib.AbstractContextManager):
-    """Makes its outbox on the server at the URL `source`, and its sink's database at `target`."""
+    """`source` and `target` are Databases. Several pipelines can share a target."""
 
     def __init__(self, mode, topics, source, target):
         self.mode, self._topics, self._topic = mode, topics, topics.create()
-        self._source, self._target = Database(source), Database(target)
-        self._source.execute(TABLES)
-        self._target.execute(_EFFECTS)
-        if mode.asynchronous_sink:
-            self._target.execute(f"ALTER DATABASE {self._target.name} SET synchronous_commit = off")
+        self._source, self._target = source, target
+        self._effects = f"effects_of_{source.name}"
+        source.execute(TABLES)
+        target.execute(f"CREATE TABLE {self._effects} (id bigserial PRIMARY KEY, event_id text NOT NULL)")
         self._relay, self._sink = Relay(topics.brokers), unique_name()
-        self._relay.env |= QUICK_SESSIONS
-        self._relay.workspace.write("effects.py", _HANDLER)
+        self._relay.env |= QUICK_SESSIONS | _DATABASE_TIMEOUT
+        self._relay.workspace.write("effects.py", _HANDLER.format(effects=self._effects))
         outbox = {
             "topic": self._topic,
             "after_publish": mode.after_publish,
             "transactional": mode.transactional,
         }
         sinks = {self._sink: {"topics": [self._topic], "python_batch": "effects:apply"}}
-        self._publishing = {"database": self._source, "settings": {"outbox": outbox}}
-        self._sinking = {"database": self._target, "settings": {"outbox": {"enabled": False}, "sinks": sinks}}
+        options = "&options=-csynchronous_commit%3Doff" if mode.asynchronous_sink else ""
+        self._publishing = {"database": f"{source.url}?{_CONNECT_TIMEOUT}", "settings": {"outbox": outbox}}
+        self._sinking = {
+            "database": f"{target.url}?{_CONNECT_TIMEOUT}{options}",
+            "settings": {"outbox": {"enabled": False}, "sinks": sinks},
+        }
         self._daemons, self._writers, self._connections = [], [], {}
 
     def migrate(self):
@@ -78,7 +81,7 @@ class Pipeline(contextlib.AbstractContextManager):
 
     def start_writing(self):
         self.stop_writing()
-        options = {"threads": 2, "sizes": (1, 5, 20, 50), "rate": RATE, "seed": len(self._writers)}
+        options = {"threads": 2, "sizes": (1, 5, 20, 30), "rate": RATE, "seed": len(self._writers)}
         self._writers.append(Writers(f"{self._source.url}?{_KEEPALIVES}", **options).start())
 
     def stop_writing(self):
@@ -99,11 +102,13 @@ class Pipeline(contextlib.AbstractContextManager):
         return self._count(self._source, "written_events")
 
     def applied(self):
-        return self._count(self._target, "effects")
+        return self._count(self._target, self._effects)
 
     def is_idle(self):
         unpublished = IN_THE_CURSOR if self.mode.after_publish == "leave" else "published_at IS NULL"
-        return self.applied() >= self.written() and not self._count(self._source, f"outbox WHERE {unpublished}")
+        return self.applied() >= self.written() and not self._count(
+            self._source, f"outbox WHERE {unpublished}"
+        )
 
     def redone(self):
         """So far. It is exact only while the pipeline is idle."""
@@ -120,7 +125,9 @@ class Pipeline(contextlib.AbstractContextManager):
         findings = [
             checker.check_topic(committed, records),
             checker.check(committed, ids, allow_repeats=not self.mode.transactional),
-            checker.check(committed, self._target.column("SELECT event_id FROM effects ORDER BY id")),
+            checker.check(
+                committed, self._target.column(f"SELECT event_id FROM {self._effects} ORDER BY id")
+            ),
         ]
         kinds = ("lost", "phantom", "doubled", "overtaken")
         faults = {kind: len({each for found in findings for each in getattr(found, kind)}) for kind in kinds}

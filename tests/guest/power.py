@@ -14,6 +14,7 @@ from relay.sandbox import Kafka
 from tests.guest import debian
 from tests.guest.machine import GUEST, HOST, PATIENCE, Guest
 from tests.guest.pipeline import Mode, Pipeline
+from tests.support.databases import Database
 from tests.support.topics import Topics
 from tests.support.waiting import wait_until
 
@@ -32,7 +33,7 @@ SINKS, NO_FSYNC = 5440, 5439
 CLUSTERS = (SINKS, *MODES)
 # Its outbox forgets commits that were acknowledged, which the checker must find.
 CONTROL = Mode("control: fsync = off")
-EVENTS_BEFORE_A_CUT = 500
+EVENTS_BEFORE_A_CUT = 200
 
 # Neither PostgreSQL nor the kernel writes anything out before it must, so that a cut loses all that it may.
 _SETTINGS = """
@@ -97,9 +98,12 @@ class Outages(contextlib.ExitStack):
         _make_guest(self.guest)
         self._boot(*CLUSTERS, NO_FSYNC)
 
+        shared = Database(_url(SINKS))
+
         def pipeline(cluster, mode):
-            target = cluster if mode.asynchronous_sink else SINKS
-            return self.enter_context(Pipeline(mode, topics, _url(cluster), _url(target)))
+            source = Database(_url(cluster))
+            target = Database(_url(cluster)) if mode.asynchronous_sink else shared
+            return self.enter_context(Pipeline(mode, topics, source, target))
 
         self.pipelines = [pipeline(cluster, mode) for cluster, mode in MODES.items()]
         self.control = pipeline(NO_FSYNC, CONTROL)

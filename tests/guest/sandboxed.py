@@ -48,6 +48,7 @@ def _load_authorities():
 
 ALLOWED = {
     "temporary files": _use_temporary_files,
+    "a state directory": lambda: Path(os.environ["STATE_DIRECTORY"], "file").write_text(""),
     "threads": lambda: _use_pool(ThreadPoolExecutor(1)),
     "a process pool": lambda: _use_pool(ProcessPoolExecutor(1, multiprocessing.get_context("fork"))),
     "a subprocess": lambda: subprocess.run(["date"], check=True, capture_output=True),

@@ -59,9 +59,10 @@ enabled = false
 topics = ["{TOPIC}"]
 python = "sandboxed:handle"
 """
-CLIENT_KEY_DROP_IN = """[Service]
+VIEWS_DROP_IN = """[Service]
 LoadCredential=client-key:/etc/relay/views.key
 Environment=PGSSLKEY=%d/client-key
+StateDirectory=relay-%i
 """
 
 
@@ -73,15 +74,6 @@ class Instance:
 
     def systemctl(self, verb):
         self._guest.shell(f"systemctl {verb} {self.unit}")
-
-    @contextlib.contextmanager
-    def starting(self):
-        """For an instance whose start may fail."""
-        self.systemctl("start --no-block")
-        try:
-            yield
-        finally:
-            self.systemctl("stop")
 
     def edit(self, drop_in):
         """`systemctl edit` insists on a terminal."""
@@ -252,7 +244,7 @@ def handler(site):
     guest.write("/etc/relay/views.key", site.client.key.read_text(), "600")
     guest.write("/etc/relay/sandboxed.py", Path(sandboxed.__file__).read_text())
     guest.shell(sandboxed.MAKE_PUBLIC)
-    site.views.edit(CLIENT_KEY_DROP_IN)
+    site.views.edit(VIEWS_DROP_IN)
     site.views.systemctl("enable --now")
     site.write("TryEverything", 1)
     site.check_applied()
@@ -293,22 +285,14 @@ def bad_configuration(site):
         instance = Instance(site.guest, name)
         site.guest.write(f"/etc/relay/{name}.toml", text, mode)
         site.guest.write(f"/etc/relay/{name}.url", "postgresql://relay:PASSWORD@db/unmigrated", "600")
-        with instance.starting():
+        instance.systemctl("start --no-block")
+        try:
             # While a restart is pending, the state is "activating".
             eventually(lambda i=instance: i.state()["ActiveState"] == "failed" or i.restarts(), name)
             instance.expect(ActiveState="failed", ExecMainStatus=78, NRestarts=0)
             assert cause in instance.journal()
-
-
-def late_credential(site):
-    """Without its URL's file it keeps trying, and starts once that is there"""
-    late = Instance(site.guest, "late")
-    site.guest.write("/etc/relay/late.toml", WITHOUT_HTTP)
-    with late.starting():
-        eventually(lambda: late.restarts() > 5, "more starts than systemd's default limit")
-        assert "status=243/CREDENTIALS" in late.journal()
-        site.guest.shell("cp /etc/relay/orders.url /etc/relay/late.url")
-        eventually(lambda: late.state()["SubState"] == "running", "the start")
+        finally:
+            instance.systemctl("stop")
 
 
 def clean_stop(site):
@@ -318,16 +302,24 @@ def clean_stop(site):
     assert len(site.orders.logs("stopped")) == 1
 
 
-def credentials(site):
-    """A start takes up a changed URL and the manual's Kafka password, which only root and the daemon can read"""
+def late_credential(site):
+    """Without a credential's file it keeps trying, and starts once that is there"""
     guest, orders = site.guest, site.orders
     with site.source() as conn:
         conn.execute(f"ALTER ROLE relay PASSWORD '{NEW_PASSWORD}'")
     guest.shell(f"sed -i s/PASSWORD/{NEW_PASSWORD}/ /etc/relay/orders.url")
-    guest.write("/etc/relay/orders.kafka", f"{KAFKA_PASSWORD}\n", "600")
     guest.write("/etc/relay/orders.toml", ORDERS_WITH_SCRAM)
     orders.edit(manual.kafka_password_drop_in())
-    orders.systemctl("restart")
+    orders.systemctl("start --no-block")
+    eventually(lambda: orders.restarts() > 6, "more starts than systemd's default limit")
+    assert "status=243/CREDENTIALS" in orders.journal()
+    guest.write("/etc/relay/orders.kafka", f"{KAFKA_PASSWORD}\n", "600")
+    eventually(lambda: orders.state()["SubState"] == "running", "the start")
+
+
+def credentials(site):
+    """It uses the changed URL and the manual's Kafka password, which only root and the daemon can read"""
+    guest, orders = site.guest, site.orders
     site.write()
     site.check_published()
     assert 61184 <= int(orders.state()["UID"]) <= 65519  # systemd's range of dynamic users
@@ -396,8 +388,8 @@ CHECKS = (
     begin_stall,
     frozen,
     bad_configuration,
-    late_credential,
     clean_stop,
+    late_credential,
     credentials,
     stalled,
     long_stop,
