@@ -8,13 +8,12 @@ import shlex
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
 from relay.sandbox.downloads import java_home, maven_artifacts
-from relay.sandbox.process import LOOPBACK, Process, Workspace, free_port
+from relay.sandbox.process import LOOPBACK, Process, Server, Workspace, free_port
 
 VERSION = "4.4.0"
 ARTIFACTS = (
@@ -113,7 +112,7 @@ class Broker:
         return self._cluster.workspace.write(f"broker-{self.id}.properties", "".join(lines))
 
 
-class Kafka:
+class Kafka(Server):
     """A throwaway Kafka cluster.
 
     `listeners` adds listeners, as name: security protocol. `advertise` is given each broker's PLAINTEXT port and
@@ -196,17 +195,3 @@ class Kafka:
             broker.start(wait=False)
         for broker in self.brokers:
             broker.wait_ready(self.brokers)
-
-    def close(self) -> None:
-        self.workspace.close()
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

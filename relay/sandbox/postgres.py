@@ -8,14 +8,13 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
 from urllib.parse import urlsplit
 
 import psycopg
 from psycopg import sql
 
 from relay.sandbox.downloads import conda_package
-from relay.sandbox.process import LOOPBACK, Process, SandboxError, Workspace, free_port
+from relay.sandbox.process import LOOPBACK, Process, SandboxError, Server, Workspace, free_port
 
 OLDEST_VERSION = 14
 DOWNLOADED_VERSION = 18
@@ -58,7 +57,7 @@ def create_database(superuser_url: str, name: str, *, template: str = "template1
     return server._replace(netloc=f"{name}:{password}@{address}", path=f"/{name}").geturl()
 
 
-class Postgres:
+class Postgres(Server):
     """A throwaway PostgreSQL server.
 
     `settings` and `hba` are written at every start, so they may change while it is stopped.
@@ -107,11 +106,12 @@ class Postgres:
             **self.settings,
         }
         quoted = {key: str(value).replace("'", "''") for key, value in settings.items()}
-        self.workspace.write("data/postgresql.conf", "".join(f"{k} = '{v}'\n" for k, v in quoted.items()))
+        lines = (f"{key} = '{value}'\n" for key, value in quoted.items())
+        self.workspace.write(self.data / "postgresql.conf", "".join(lines))
         defaults = [f"host {database} all {LOOPBACK}/32 scram-sha-256" for database in ("all", "replication")]
-        self.workspace.write("data/pg_hba.conf", "\n".join([*self.hba, *defaults, ""]))
+        self.workspace.write(self.data / "pg_hba.conf", "\n".join([*self.hba, *defaults, ""]))
         self.process = self._spawn("postgres", "-D", self.data)
-        self.process.wait_ready(self._accepts_connections)
+        self.process.wait_ready(self.accepts_connections)
 
     def stop(self) -> None:
         """A fast shutdown: sessions are ended and a checkpoint is written."""
@@ -120,9 +120,6 @@ class Postgres:
     def crash(self) -> None:
         """Every process exits at once without a checkpoint, so the next start recovers from the WAL."""
         self.process.stop(signal.SIGQUIT)
-
-    def close(self) -> None:
-        self.workspace.close()
 
     def _spawn(self, program: str, *arguments: str | Path) -> Process:
         env = {key: value for key, value in os.environ.items() if not key.startswith("PG")}
@@ -138,18 +135,7 @@ class Postgres:
                 "(PATH or RELAY_SANDBOX_CACHE) and the temporary folder (TMPDIR)."
             ) from error
 
-    def _accepts_connections(self) -> bool:
+    def accepts_connections(self) -> bool:
         return (
             psycopg.pq.PGconn.ping(f"{self.superuser_url}?connect_timeout=5".encode()) == psycopg.pq.Ping.OK
         )
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -134,7 +135,7 @@ class Workspace:
             os.chown(self.path, account.pw_uid, account.pw_gid)
             self._identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
 
-    def write(self, name: str, content: str) -> Path:
+    def write(self, name: str | Path, content: str) -> Path:
         """Owned by the workspace's user and private, as PostgreSQL demands of a TLS key."""
         file, folder = self.path / name, self.path.stat()
         file.write_text(content, encoding="utf-8")
@@ -183,6 +184,30 @@ class Workspace:
             self._cleaner.communicate(b"\n")
 
     def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Server(ABC):
+    """A throwaway server. As a context it is started, and is removed at the end or if its start fails."""
+
+    workspace: Workspace
+
+    @abstractmethod
+    def start(self) -> None:
+        """Returns once it answers."""
+
+    def close(self) -> None:
+        self.workspace.close()
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

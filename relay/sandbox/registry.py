@@ -2,29 +2,28 @@
 
 import http.client
 from contextlib import closing
-from typing import Self
 
 from relay.sandbox.downloads import java_home, maven_archive
 from relay.sandbox.kafka import QUICK_START_JVM
-from relay.sandbox.process import LOOPBACK, Workspace, free_port
+from relay.sandbox.process import LOOPBACK, Server, Workspace, free_port
 
 ARCHIVE = "io.apicurio:apicurio-registry-app:2.3.1.Final:tar.gz:all"
 _API = "/apis/ccompat/v6"
 
 
-class SchemaRegistry:
+class SchemaRegistry(Server):
     """`url` is what `registry.url` takes."""
 
     def __init__(self) -> None:
-        self.port, self._workspace = free_port(), Workspace()
+        self.port, self.workspace = free_port(), Workspace()
         self.url = f"http://{LOOPBACK}:{self.port}{_API}"
 
     def start(self) -> None:
         [jar] = maven_archive(ARCHIVE).glob("*-runner.jar")
         options = [f"-Dquarkus.http.host={LOOPBACK}", f"-Dquarkus.http.port={self.port}", "-XX:-UsePerfData"]
-        options.append(f"-Djava.io.tmpdir={self._workspace.path}")
+        options.append(f"-Djava.io.tmpdir={self.workspace.path}")
         command = [str(java_home() / "bin" / "java"), *QUICK_START_JVM, *options, "-jar", str(jar)]
-        self.process = self._workspace.start("registry", command)
+        self.process = self.workspace.start("registry", command)
         self.process.wait_ready(self._answers)
 
     def _answers(self) -> bool:
@@ -34,17 +33,3 @@ class SchemaRegistry:
                 return connection.getresponse().status == http.client.OK
         except OSError:
             return False
-
-    def close(self) -> None:
-        self._workspace.close()
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
