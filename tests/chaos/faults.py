@@ -3,18 +3,17 @@
 import contextlib
 import random
 import signal
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from operator import methodcaller
 from typing import NamedTuple
 
 import psycopg
 
-MEAN_GAP = 2.5
-AT_ONCE = 3
 BROKER_SUBJECT = "a broker"
 
 _TERMINATE = """
@@ -32,6 +31,23 @@ class Fault(NamedTuple):
     is_possible: Callable[[], bool] = lambda: True
 
 
+class Missed(Exception):
+    """Raised by a fault, once it is mended, if it had no effect, or had that of the kind `instead`."""
+
+    def __init__(self, instead=None):
+        super().__init__(f"the fault amounted to {instead or 'nothing'}")
+        self.instead = instead
+
+
+class Pace(NamedTuple):
+    a_minute: float
+    at_once: int
+    length: Callable[[random.Random], float]  # draws a fault's length, as a share of its longest
+
+
+GENTLE = Pace(22, 3, random.Random.random)
+
+
 def standard_faults(rig, fleet):
     faults = []
 
@@ -40,8 +56,9 @@ def standard_faults(rig, fleet):
             faults.append(Fault(kind, weight / len(subjects), subject, partial(apply, target), longest))
 
     daemons = [(name, name) for name in fleet.daemons]
-    add("relay SIGKILL", 20, 2, partial(end_daemon, fleet, signal.SIGKILL), daemons)
-    add("relay SIGTERM", 5, 1, partial(end_daemon, fleet, signal.SIGTERM), daemons)
+    mortal = [(name, name) for name in fleet.daemons if name not in fleet.spared]
+    add("relay SIGKILL", 20, 2, partial(end_daemon, fleet, signal.SIGKILL), mortal)
+    add("relay SIGTERM", 5, 1, partial(end_daemon, fleet, signal.SIGTERM), mortal)
     # The longest freezes outlast the timeout after which the server takes a publisher's lanes back.
     add("relay SIGSTOP", 15, 12, lambda name: frozen(fleet.daemons[name]), daemons)
     brokers = [(BROKER_SUBJECT, broker) for broker in rig.kafka.brokers]
@@ -90,7 +107,8 @@ def crash_postgres(server):
 
 def terminate_backends(server):
     with psycopg.connect(server.superuser_url, autocommit=True) as conn:
-        conn.execute(_TERMINATE)
+        if conn.execute(_TERMINATE).fetchone() == (0,):
+            raise Missed
     return contextlib.nullcontext()
 
 
@@ -106,49 +124,68 @@ def silenced(*links, requests=True):
     return _then(methodcaller("restore"), *links)
 
 
-class Injector(contextlib.AbstractContextManager):
-    """The seed fixes the draws. A draw whose subject is busy is dropped, so timing shapes a run too."""
+class Injector:
+    """The seed fixes the draws. A draw whose subject is busy is dropped, so timing shapes a run too.
 
-    def __init__(self, fleet, faults, seed, say=print):
-        self.done = Counter()
-        self._fleet, self._faults, self._say = fleet, faults, say
+    `done` counts the faults that took effect, by kind, and `missed` those that did not.
+    """
+
+    def __init__(self, fleet, faults, seed, say=print, pace=GENTLE):
+        self.done, self.missed = Counter(), Counter()
+        self._fleet, self._faults, self._say, self._pace = fleet, faults, say, pace
         self._chance = random.Random(seed)
-        self._pool = ThreadPoolExecutor(2 * AT_ONCE)
         self._busy = {}
 
-    def run(self, finished):
-        """Does faults until `finished()`, and returns once all are mended."""
-        while not finished():
+    def run(self, finished, owed=()):
+        """Does faults until `finished()`, and returns once all are mended.
+
+        Whatever is drawn, it also does each (seconds, fault) of `owed`, as soon after that time as it can.
+        """
+        began = due = time.monotonic()
+        owed = list(owed)
+        while owed or not finished():
             self.check()
-            [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
-            seconds, gap = self._chance.uniform(0, fault.longest), self._chance.uniform(0, 2 * MEAN_GAP)
-            started = len(self._busy) < AT_ONCE and self.start(fault, seconds)
-            time.sleep(gap if started else 0.2)
-        self.wait()
+            now = time.monotonic()
+            owed = [(at, f) for at, f in owed if now < began + at or not self.start(f, 0.75 * f.longest)]
+            if now >= due and len(self._busy) < self._pace.at_once and self._start_any():
+                # From when it was due, so that a spell in which everything was busy is made up for.
+                due += self._chance.uniform(0, 120 / self._pace.a_minute)
+            time.sleep(0.2)
+        while self._busy:
+            time.sleep(0.2)
+            self.check()
+
+    def _start_any(self):
+        [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
+        return self.start(fault, fault.longest * self._pace.length(self._chance))
 
     def start(self, fault, seconds):
         if fault.subject in self._busy or not fault.is_possible():
             return False
         self._say(f"{fault.kind}: {fault.subject}, {seconds:.1f} s")
-        self._busy[fault.subject] = self._pool.submit(self._do, fault, seconds)
+        self._busy[fault.subject] = outcome = Future()
+        # Not a pool's thread, which would keep a failed run from exiting while it waits for a server.
+        threading.Thread(target=self._do, args=(fault, seconds, outcome), daemon=True).start()
         return True
 
     def check(self):
         self._fleet.check_running()
         for subject, work in list(self._busy.items()):
             if work.done():
-                self.done[self._busy.pop(subject).result()] += 1
-
-    def wait(self):
-        for work in self._busy.values():
-            work.result()
-        self.check()
+                meant, done = self._busy.pop(subject).result()
+                if done:
+                    self.done[done] += 1
+                else:
+                    self.missed[meant] += 1
 
     @staticmethod
-    def _do(fault, seconds):
-        with fault.apply():
-            time.sleep(seconds)
-        return fault.kind
-
-    def __exit__(self, *_):
-        self._pool.shutdown(wait=False, cancel_futures=True)
+    def _do(fault, seconds, outcome):
+        try:
+            with fault.apply():
+                time.sleep(seconds)
+        except Missed as miss:
+            outcome.set_result((fault.kind, miss.instead))
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result((fault.kind, fault.kind))

@@ -11,10 +11,14 @@ import relay
 
 TABLES = "CREATE TABLE effects (id bigserial PRIMARY KEY, event_id text NOT NULL)"
 CRASH_STATUS = 42
+REFUSAL = "no antidote yet"
+# A sink with this variable is watched for growth. It raises in place of the failures that cost a process or a thread.
+SPARED = "CHAOS_SPARED"
+COSTLY = ("handler hangs", "handler exits")
 
 
 def _refuse(conn):
-    raise ValueError("no antidote yet")
+    raise ValueError(REFUSAL)
 
 
 def _be_unavailable(conn):
@@ -49,6 +53,8 @@ FAILURES = {
         for state in ("42601", "42501", "XX000")
     },
 }
+if SPARED in os.environ:
+    FAILURES |= dict.fromkeys(COSTLY, _refuse)
 
 
 def apply(events, conn):

@@ -1,6 +1,9 @@
 """`python -m tests.chaos.mutants NAME ARGUMENTS` is `relay ARGUMENTS` with one safeguard taken out."""
 
+import os
 import sys
+import threading
+import time
 
 from relay.cli import main
 from relay.inbox.apply.blame import Blame
@@ -87,6 +90,19 @@ def takes_doubt_for_an_abort():
 
 def takes_doubt_for_a_commit():
     _replace(Outcomes, "was_committed", lambda *_: True)
+
+
+def leaks():
+    """As it sends, a publisher keeps a thread, a file descriptor and 2 MB, up to five times a second."""
+    send, kept = RoundProducer.send, [(0.0,)]
+
+    def leak_and_send(*arguments, **options):
+        if time.monotonic() > kept[-1][0] + 0.2:
+            kept.append((time.monotonic(), os.open(os.devnull, os.O_RDONLY), b"x" * 2_000_000))
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        return send(*arguments, **options)
+
+    _replace(RoundProducer, "send", leak_and_send)
 
 
 if __name__ == "__main__":

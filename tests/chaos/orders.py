@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +11,15 @@ import psycopg
 from confluent_kafka import KafkaException, Producer
 
 from tests.chaos import handler, transactions, triggers
-from tests.chaos.faults import Fault, Injector, standard_faults
+from tests.chaos.faults import Fault, Injector, Missed, standard_faults
 from tests.chaos.rig import Fleet
 from tests.support import checker
 from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 from tests.support.writers import Writers, write_events
 
+PUBLISHERS = ("publisher-1", "publisher-2", "publisher-3")
+SINKS = ("sink-1", "sink-2", "sink-3")
 PARTITIONS = 6
 AGGREGATES = 500
 TOPIC_LIMIT = 200_000
@@ -26,6 +29,7 @@ BAD_EVENTS = ("oversized event", "unmarkable row", *handler.FAILURES)
 BAD_AGGREGATES = 25
 # The others take many seconds to be parked, so a short random run leaves them out.
 QUICK_BAD_EVENTS = ("oversized event", "handler raises")
+SLOW_BAD_EVENT = "a slow bad event"  # their subject
 NEVER_PARKED = "handler unavailable"
 # The codes that bad events fail with, and an unreachable foreign server's: no code tells the two apart.
 OUTAGE_STATES = ("42601", "42501", "XX000", "HV00N")
@@ -47,6 +51,13 @@ class Verdict:
         found = {kind: len({*getattr(self.topic, kind), *getattr(self.effects, kind)}) for kind in kinds}
         return found | {"wrongly parked": len(self.wrongly_parked)}
 
+    def examples(self):
+        for side, event_id, error in self.wrongly_parked[:5]:
+            yield f"wrongly parked in the {side}: {event_id}: {error}"
+        for place, findings in (("topic", self.topic), ("effects", self.effects)):
+            for kind, ids in findings.faults().items():
+                yield f"{kind} in the {place}: {ids[:5]}"
+
     def assert_clean(self):
         self.topic.assert_clean()
         self.effects.assert_clean()
@@ -59,6 +70,8 @@ class Orders(contextlib.ExitStack):
     With `after_publish="leave"`, the outbox has a cursor, and nothing can go wrong with a mark. With
     `transactional`, a repeat in the topic counts as doubled.
     """
+
+    sizes = (1, 1, 2, 5, 20, 60)  # of the writers' transactions
 
     def __init__(
         self,
@@ -77,41 +90,50 @@ class Orders(contextlib.ExitStack):
         self.leave, self.transactional = after_publish == "leave", transactional
         self.unpublished = IN_THE_CURSOR if self.leave else "published_at IS NULL"
         self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
-        self._module = ("tests.chaos.mutants", mutant) if mutant else ()
+        self._mutant = (sys.executable, "-m", "tests.chaos.mutants", mutant) if mutant else None
         self._chance, self._handler_timeout = random.Random(seed), handler_timeout
 
     def __enter__(self):
-        rig, sink = self.rig, unique_name("effects")
-        self.source, self.target = rig.database(0), rig.database(1)
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            self._set_up()
+            self._start()
+            undo.pop_all()
+        return self
+
+    def _new_fleet(self):
+        return Fleet(self.rig, self._mutant) if self._mutant else Fleet(self.rig)
+
+    def _new_database(self, server):
+        return self.rig.database(server)
+
+    def _set_up(self):
+        self.fleet = self.enter_context(self._new_fleet())
+        self.source, self.target = self._new_database(0), self._new_database(1)
         self.source.execute(triggers.SOURCE)
         self.target.execute(triggers.TARGET)
         self.target.execute(handler.TABLES)
-        self.topic = rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
+        if self.transactional:
+            self.source.execute(triggers.TRANSACTIONAL_SOURCE)
+        self.topic = self.rig.topics.create(partitions=PARTITIONS, config={"max.message.bytes": TOPIC_LIMIT})
         outbox = {"topic": self.topic, **self._mode}
         self._publishing = {"database": self.source, "settings": {"outbox": outbox}}
         own = {"topics": [self.topic], "python_batch": "tests.chaos.handler:apply"}
         own["handler_timeout"] = self._handler_timeout
-        self._sinking = {"database": self.target, "settings": {"sinks": {sink: own}}}
-        self._sink = sink
-        self.fleet = self.enter_context(Fleet(rig, *self._module))
-        self.transaction_faults = transactions.TransactionFaults(rig, self.fleet, self.source)
-        if self.transactional:
-            self.source.execute(triggers.TRANSACTIONAL_SOURCE)
+        self._sink = unique_name("effects")
+        self._sinking = {"database": self.target, "settings": {"sinks": {self._sink: own}}}
+        self.transaction_faults = transactions.TransactionFaults(self.rig, self.fleet, self.source)
+
+    def _start(self):
         if self.leave or self.transactional:
             assert self.fleet.command("migrate", **self._publishing).wait(SETTLE_SECONDS) == 0
-        for number in (1, 2, 3):
-            self.fleet.add(f"publisher-{number}", "publish", **self._publishing, env=self._env)
-            self.fleet.add(f"sink-{number}", "sink", sink, **self._sinking)
-        sizes = (1, 1, 2, 5, 20, 60)
+        for publisher, sink in zip(PUBLISHERS, SINKS, strict=True):
+            self.fleet.add(publisher, "publish", **self._publishing, env=self._env)
+            self.fleet.add(sink, "sink", self._sink, **self._sinking)
         self.writers = self.enter_context(
-            Writers(self.source, aggregates=AGGREGATES, sizes=sizes, rate=self._rate, seed=self._seed)
+            Writers(self.source, aggregates=AGGREGATES, sizes=self.sizes, rate=self._rate, seed=self._seed)
         )
-        try:
-            self.wait_for(self.applied, "the first effect")
-        except BaseException:
-            self.close()
-            raise
-        return self
+        self.wait_for(self.applied, "the first effect")
 
     def applied(self):
         """From the sequence, so it is cheap, and counts what was rolled back too."""
@@ -125,7 +147,7 @@ class Orders(contextlib.ExitStack):
         """Without `slow`, only those that are over in a few seconds."""
         slow_faults = [
             *(
-                Fault(kind, 2, "a slow bad event", partial(self.bad_event, kind), 4)
+                Fault(kind, 2, SLOW_BAD_EVENT, partial(self.bad_event, kind), 4)
                 for kind in BAD_EVENTS
                 if kind not in QUICK_BAD_EVENTS
             ),
@@ -143,6 +165,14 @@ class Orders(contextlib.ExitStack):
             *(self.transaction_faults.faults() if self.transactional else ()),
         ]
         return [fault for fault in faults if not (self.leave and fault.kind in MARK_FAULTS)]
+
+    def owed(self, seconds):
+        """What a run of this length has whatever is drawn, for `Injector.run`."""
+        aimed = (*transactions.COORDINATOR_FAULTS, *transactions.SESSION_FAULTS)
+        return [
+            (seconds / 3, Fault("repartition", 0, "the topic", self.repartition, 0)),
+            *((0, fault) for fault in self.faults(slow=False) if fault.kind in aimed),
+        ]
 
     def write(self, order=None, count=1, **event):
         """Returns the id of every try, since one whose answer to COMMIT was lost may have committed."""
@@ -194,8 +224,14 @@ class Orders(contextlib.ExitStack):
         """Begins once the relay has set the event aside, whatever other faults delay that."""
         ids = self.write_bad(kind, order)
         self.wait_until_set_aside(kind, ids)
+        query = "SELECT bool_and(strpos(error, %s) > 0) FROM hold_history WHERE event_id = ANY (%s)"
+        spared = kind in handler.COSTLY and _patiently(
+            lambda: self.target.value(query, [handler.REFUSAL, ids])
+        )
         yield
         self.cure(kind, ids)
+        if spared:
+            raise Missed("handler raises")
 
     @contextlib.contextmanager
     def slow_trigger(self, order=None):
@@ -207,9 +243,12 @@ class Orders(contextlib.ExitStack):
     def outage(self, database, state=None):
         """Every mark in the source fails, or every handler call in the target, on connections that stay up."""
         state = state or self._chance.choice(OUTAGE_STATES)
+        before = failures_in_outages(database)
         _patiently(lambda: database.execute("INSERT INTO outage VALUES (%s)", [state]))
         yield
         _patiently(lambda: database.execute("DELETE FROM outage"))
+        if failures_in_outages(database) <= before:
+            raise Missed
 
     @contextlib.contextmanager
     def late_commit(self, order="order-late", burned=0):
@@ -226,24 +265,36 @@ class Orders(contextlib.ExitStack):
                         write_events(other, "order", f"{order}-beside", 1)
                         other.execute("SELECT nextval('outbox_id_seq')")
             yield
-            with contextlib.suppress(psycopg.OperationalError):
+            try:
                 write_events(conn, "order", order, 1)
                 conn.commit()
+            except (psycopg.OperationalError, psycopg.errors.InFailedSqlTransaction):
+                raise Missed from None
 
     @contextlib.contextmanager
     def aborted_transaction(self):
         """If the abort does not get through, the broker's timeout does it."""
         own = {"transactional.id": unique_name(), "transaction.timeout.ms": 10_000}
         producer = Producer(self.rig.topics.client_properties | own)
+        stored = []
         with contextlib.suppress(KafkaException):
             producer.init_transactions(30)
             producer.begin_transaction()
             headers = {"id": unique_name("aborted")}
-            producer.produce(self.topic, b"{}", b"order-aborted", partition=0, headers=headers)
+            producer.produce(
+                self.topic,
+                b"{}",
+                b"order-aborted",
+                partition=0,
+                headers=headers,
+                on_delivery=lambda error, _: stored.append(not error),
+            )
             producer.flush(8)
         yield
         with contextlib.suppress(KafkaException):
             producer.abort_transaction(10)
+        if not any(stored):
+            raise Missed
 
     @contextlib.contextmanager
     def repartition(self):
@@ -306,6 +357,10 @@ class Orders(contextlib.ExitStack):
         return [(side, *row) for side, database, bad in sides for row in database.execute(query, [bad])]
 
 
+def failures_in_outages(database):
+    return _patiently(lambda: database.value("SELECT coalesce(pg_sequence_last_value('outage_failures'), 0)"))
+
+
 def _patiently(work):
     def attempt():
         with contextlib.suppress(psycopg.OperationalError):
@@ -314,30 +369,16 @@ def _patiently(work):
     return wait_until(attempt, SETTLE_SECONDS, "PostgreSQL")[0]
 
 
-def run(rig, seed, seconds, rate, say=print, *, slow=True, **mode):
-    """Returns the verdict, the faults that were done, and any error that the relay did not expect.
+def run(rig, seed, seconds, rate, **mode):
+    """A short run of the quick faults. Returns the verdict, the faults done, and the relay's unexpected errors.
 
-    `mode` is for `Orders`. Whatever is drawn, a transactional run has each of its coordinator and session faults.
+    `mode` is for `Orders`.
     """
-    with (
-        Orders(rig, seed, rate, **mode) as orders,
-        Injector(orders.fleet, faults := orders.faults(slow=slow), seed, say) as injector,
-    ):
-        began = time.monotonic()
-        repartitions = [Fault("repartition", 0, "the topic", orders.repartition, 0)]
-        aimed = (*transactions.COORDINATOR_FAULTS, *transactions.SESSION_FAULTS)
-        owed = [fault for fault in faults if fault.kind in aimed]
-
-        def finished():
-            elapsed = time.monotonic() - began
-            if repartitions and elapsed > seconds / 3:
-                injector.start(repartitions.pop(), 0)
-            owed[:] = [fault for fault in owed if not injector.start(fault, 0.75 * fault.longest)]
-            return not owed and elapsed > seconds and len(orders.writers.acknowledged) >= rate * seconds
-
-        injector.run(finished)
-        written, applied = len(orders.writers.acknowledged), orders.applied()
-        say(f"Faults are over, with {written:,} events written and about {applied:,} applied")
+    with Orders(rig, seed, rate, **mode) as orders:
+        injector, end = Injector(orders.fleet, orders.faults(slow=False), seed), time.monotonic() + seconds
+        injector.run(
+            lambda: time.monotonic() > end and len(orders.writers.acknowledged) >= rate * seconds,
+            orders.owed(seconds),
+        )
         orders.settle()
-        say("Settled")
         return orders.verdict(), injector.done, orders.fleet.surprises()

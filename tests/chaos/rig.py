@@ -1,14 +1,14 @@
 """The servers and daemons that faults are done to."""
 
 import contextlib
-import sys
 import threading
 
 from relay.sandbox import Kafka, Postgres
-from tests.chaos.handler import CRASH_STATUS
+from tests.chaos.handler import CRASH_STATUS, SPARED
 from tests.support.databases import Database
 from tests.support.proxy import Proxy
-from tests.support.runner import QUICK_SESSIONS, Relay
+from tests.support.released import ReleasedRelay
+from tests.support.runner import PYTHON_M_RELAY, QUICK_SESSIONS, Relay
 from tests.support.topics import Topics
 
 # Short, so that a fault of a few seconds outlasts them and the code behind them runs.
@@ -30,7 +30,7 @@ _BROKER = {
 }
 # A crash here ends processes, not the machine, so what was written without fsync is still there.
 # deadlock_timeout is below every lock timeout of a handler, so that a deadlock is reported as one.
-_POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB", "deadlock_timeout": "300ms"}
+POSTGRES = {"fsync": "off", "max_connections": 200, "max_wal_size": "256MB", "deadlock_timeout": "300ms"}
 
 
 class Rig(contextlib.ExitStack):
@@ -40,15 +40,18 @@ class Rig(contextlib.ExitStack):
         with contextlib.ExitStack() as undo:
             undo.push(self)
             self.links = {}
-            self.servers = [self.enter_context(Postgres(_POSTGRES)) for _ in range(2)]
-            for number, server in enumerate(self.servers):
-                self._link(f"postgres-{number}", server.port)
             self.kafka = self.enter_context(
-                Kafka(3, _BROKER, advertise=lambda port: self._link(f"broker-{len(self.links) - 1}", port))
+                Kafka(3, _BROKER, advertise=lambda port: self._link(f"broker-{len(self.links) + 1}", port))
             )
+            self._start_postgres()
             self.topics = Topics(self.kafka.listener("INTERNAL"), {"log_level": 0})
             undo.pop_all()
         return self
+
+    def _start_postgres(self):
+        self.servers = [self.enter_context(Postgres(POSTGRES)) for _ in range(2)]
+        for number, server in enumerate(self.servers):
+            self._link(f"postgres-{number}", server.port)
 
     def _link(self, name, port):
         self.links[name] = self.enter_context(Proxy(port))
@@ -67,26 +70,36 @@ class Rig(contextlib.ExitStack):
 
 
 class Fleet(contextlib.AbstractContextManager):
-    """Named daemons. None may end unless a fault ends it, or a handler that exits on purpose."""
+    """Named daemons. None may end unless a fault ends it, or a handler that exits on purpose.
 
-    def __init__(self, rig, module="relay", *before):
-        self.relay = Relay(rig.kafka.bootstrap, (sys.executable, "-m", module, *before))
-        self.relay.env |= IMPATIENT
-        self.daemons = {}
+    `command` is as for `Relay`. No fault ends the `spared` daemons. The `released` ones run the released commit.
+    """
+
+    def __init__(self, rig, command=PYTHON_M_RELAY, *, spared=(), released=()):
+        self.relay = Relay(rig.kafka.bootstrap, command)
+        self.released_relay = ReleasedRelay(rig.kafka.bootstrap) if released else None
+        for relay in self.relays():
+            relay.env |= IMPATIENT
+        self.daemons, self.spared, self.released = {}, set(spared), set(released)
         self._rig, self._recipes, self._lock = rig, {}, threading.RLock()
 
+    def relays(self):
+        return [relay for relay in (self.relay, self.released_relay) if relay]
+
     def add(self, name, *arguments, database, settings=None, env=None):
+        env = (env or {}) | ({SPARED: "1"} if name in self.spared else {})
         self._recipes[name] = arguments, {"database": database, "settings": settings, "env": env}
         self.start(name)
 
     def start(self, name):
         arguments, options = self._recipes[name]
-        self.daemons[name] = self.command(*arguments, **options)
+        self.daemons[name] = self.command(*arguments, released=name in self.released, **options)
 
-    def command(self, *arguments, database, **options):
+    def command(self, *arguments, database, released=False, **options):
         """Starts any relay command, through the proxies."""
+        relay = self.released_relay if released else self.relay
         with self._lock:
-            return self.relay.start(*arguments, database=self._rig.proxied(database), http=False, **options)
+            return relay.start(*arguments, database=self._rig.proxied(database), http=False, **options)
 
     def take(self, name):
         """Hands a daemon to a fault, which is to end it and start the next."""
@@ -111,4 +124,5 @@ class Fleet(contextlib.AbstractContextManager):
         return [line for each in processes for line in each.logs(kind="internal") + each.logs(_STOPPED)]
 
     def __exit__(self, *_):
-        self.relay.close()
+        for relay in self.relays():
+            relay.close()

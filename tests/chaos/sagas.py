@@ -38,8 +38,8 @@ def run(sagas, seed):
         opening, stopping = totals(databases), Event()
         placing = pool.submit(_place_orders, databases["orders"], sagas, seed, stopping)
         try:
-            with Injector(fleet, standard_faults(rig, fleet), seed, say) as injector:
-                injector.run(placing.done)
+            injector = Injector(fleet, standard_faults(rig, fleet), seed, say)
+            injector.run(placing.done)
         finally:
             stopping.set()
         placing.result()

@@ -25,7 +25,7 @@ def rig():
 
 @pytest.mark.parametrize("mode", ["mark", "leave"])
 def test_random_faults_break_no_guarantee(rig, mode):
-    verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, slow=False, after_publish=mode)
+    verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, after_publish=mode)
     assert done["repartition"] == 1
     assert done.total() > 2
     verdict.assert_clean()
@@ -38,7 +38,7 @@ def test_random_faults_break_no_guarantee(rig, mode):
 )
 def test_random_faults_repeat_nothing_with_transactions(rig, mode):
     verdict, done, surprises = orders.run(
-        rig, seed=1, seconds=20, rate=RATE, slow=False, after_publish=mode, transactional=True
+        rig, seed=1, seconds=20, rate=RATE, after_publish=mode, transactional=True
     )
     assert done.keys() >= {"repartition", *transactions.COORDINATOR_FAULTS, *transactions.SESSION_FAULTS}
     assert verdict.protocol["batches resolved as committed"] > 0
@@ -63,9 +63,8 @@ def wait_for_effects(scene, ids):
 
 def sit_through_an_outage(scene, database):
     """Lasts until the relay has failed often enough to narrow a batch down to one event."""
-    failures = "SELECT coalesce(pg_sequence_last_value('outage_failures'), 0)"
     with scene.outage(database, "XX000"):
-        scene.wait_for(lambda: database.value(failures) >= 40, "failures in the outage", PATIENCE)
+        scene.wait_for(lambda: orders.failures_in_outages(database) >= 40, "failures in the outage", PATIENCE)
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ from functools import partial
 
 import psycopg
 
-from tests.chaos.faults import BROKER_SUBJECT, Fault, frozen, kill_broker
+from tests.chaos.faults import BROKER_SUBJECT, Fault, Missed, frozen, kill_broker
 from tests.support.waiting import wait_until
 
 # When a publisher's session is to end. Each has a sequence and a trigger in triggers.py.
@@ -43,10 +43,13 @@ class TransactionFaults:
         for name in self._fleet.daemons:
             if name.startswith("publisher"):
                 is_owner = partial(self._is_owner, name)
-                faults += [
-                    Fault("owner SIGKILL in doubt", 8, name, partial(self._kill, name), 2, is_owner),
-                    Fault("owner SIGSTOP in doubt", 8, name, partial(self._freeze, name), 20, is_owner),
-                ]
+                faults.append(
+                    Fault("owner SIGSTOP in doubt", 8, name, partial(self._freeze, name), 20, is_owner)
+                )
+                if name not in self._fleet.spared:
+                    faults.append(
+                        Fault("owner SIGKILL in doubt", 8, name, partial(self._kill, name), 2, is_owner)
+                    )
         return faults
 
     @contextlib.contextmanager
@@ -77,21 +80,28 @@ class TransactionFaults:
 
     @contextlib.contextmanager
     def _kill(self, name):
-        freeze_in_doubt(self._fleet.daemons[name], self._source)
+        in_doubt = freeze_in_doubt(self._fleet.daemons[name], self._source)
         self._fleet.take(name).kill()
         yield
         self._fleet.start(name)
+        if not in_doubt:
+            raise Missed("relay SIGKILL")
 
     @contextlib.contextmanager
     def _freeze(self, name):
         daemon = self._fleet.daemons[name]
-        freeze_in_doubt(daemon, self._source)
+        in_doubt = freeze_in_doubt(daemon, self._source)
         with frozen(daemon):
             yield
+        if not in_doubt:
+            raise Missed("relay SIGSTOP")
 
 
 def freeze_in_doubt(daemon, database):
-    """Freezes an owner between an intent and its settlement, or anywhere if it sends nothing for a while."""
+    """Freezes an owner between an intent and its settlement, and returns True.
+
+    If it sends nothing for a while, it is frozen anywhere.
+    """
     deadline = time.monotonic() + _AIMING_TIME
     with contextlib.suppress(psycopg.OperationalError), psycopg.connect(database.url) as conn:
         conn.autocommit = True
@@ -102,10 +112,11 @@ def freeze_in_doubt(daemon, database):
                 daemon.freeze()
                 time.sleep(0.05)  # for a COMMIT that was on its way
                 if conn.execute(_IN_DOUBT).rowcount:
-                    return
+                    return True
                 daemon.thaw()
             time.sleep(0.001)
     daemon.freeze()
+    return False
 
 
 def find_coordinator(port, transactional_id):
