@@ -156,6 +156,8 @@ class Injector:
             self.check()
 
     def _start_any(self):
+        if not self._faults:
+            return False
         [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
         return self.start(fault, fault.longest * self._pace.length(self._chance))
 

@@ -86,7 +86,8 @@ class Orders(contextlib.ExitStack):
         transactional=False,
     ):
         super().__init__()
-        self._mode = {"after_publish": after_publish, "transactional": transactional}
+        # The released commit would refuse even `transactional = false`.
+        self._mode = {"after_publish": after_publish} | ({"transactional": True} if transactional else {})
         self.leave, self.transactional = after_publish == "leave", transactional
         self.unpublished = IN_THE_CURSOR if self.leave else "published_at IS NULL"
         self.rig, self._seed, self._rate, self._env = rig, seed, rate, env
