@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, calls, cursor, footprint, formats, latency, sinks, tenants
+from bench import backlog, calls, cursor, footprint, formats, latency, recovery, sinks, tenants
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -24,6 +24,7 @@ OWN_TARGETS = {
     "long-writer": cursor.long_writer,
     "kept": cursor.rows_kept,
     "standby": cursor.standby,
+    "recovery": recovery.bounds,
     "idle": footprint.idle,
     "commits": footprint.commit_rate,
     "large-table": backlog.large_table,
