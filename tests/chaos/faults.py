@@ -43,9 +43,10 @@ class Pace(NamedTuple):
     a_minute: float
     at_once: int
     length: Callable[[random.Random], float]  # draws a fault's length, as a share of its longest
+    arrears: float = 0  # how many seconds without a free subject are made up for afterwards
 
 
-GENTLE = Pace(22, 3, random.Random.random)
+GENTLE = Pace(24, 3, random.Random.random)
 
 
 def standard_faults(rig, fleet):
@@ -142,24 +143,21 @@ class Injector:
         Whatever is drawn, it also does each (seconds, fault) of `owed`, as soon after that time as it can.
         """
         began = due = time.monotonic()
-        owed = list(owed)
+        owed, pace = list(owed), self._pace
         while owed or not finished():
             self.check()
             now = time.monotonic()
             owed = [(at, f) for at, f in owed if now < began + at or not self.start(f, 0.75 * f.longest)]
-            if now >= due and len(self._busy) < self._pace.at_once and self._start_any():
-                # From when it was due, so that a spell in which everything was busy is made up for.
-                due += self._chance.uniform(0, 120 / self._pace.a_minute)
+            if self._faults and now >= due:
+                [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
+                seconds = fault.longest * pace.length(self._chance)
+                gap = self._chance.uniform(0, 120 / pace.a_minute)
+                if len(self._busy) < pace.at_once and self.start(fault, seconds):
+                    due = max(due, now - pace.arrears) + gap
             time.sleep(0.2)
         while self._busy:
             time.sleep(0.2)
             self.check()
-
-    def _start_any(self):
-        if not self._faults:
-            return False
-        [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
-        return self.start(fault, fault.longest * self._pace.length(self._chance))
 
     def start(self, fault, seconds):
         if fault.subject in self._busy or not fault.is_possible():

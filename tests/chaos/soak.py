@@ -256,7 +256,7 @@ def run(rig, mode, seed, seconds, rate, faults_a_minute, logs, say=print):
 
 def _run(scene, seed, seconds, faults_a_minute, say):
     # Mostly short, so that events still flow between so many faults.
-    pace = Pace(faults_a_minute, AT_ONCE, lambda chance: chance.triangular(0.05, 1, 0.05))
+    pace = Pace(faults_a_minute, AT_ONCE, lambda chance: chance.triangular(0.05, 1, 0.05), arrears=20)
     injector, began = Injector(scene.fleet, scene.faults(slow=True), seed, say, pace), time.monotonic()
     with growth.Sampler(scene.watched) as sampler:
         injector.run(lambda: time.monotonic() > scene.end, scene.owed(seconds))
