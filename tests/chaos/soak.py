@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import math
 import shutil
 import time
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from tests.support.waiting import wait_until
 SPARED = (PUBLISHERS[0], SINKS[0])
 AT_ONCE = 7
 
+_DAEMONS = tuple(itertools.chain(*zip(PUBLISHERS, SINKS, strict=True)))
 # A crash tears no page, so whole pages in the WAL would only cost time.
 _POSTGRES = POSTGRES | {"shared_buffers": "256MB", "full_page_writes": "off"}
 _EMPTY_DISK, _DISK_PER_EVENT = 1 << 30, 1500
@@ -98,10 +100,10 @@ class Soak(Orders):
             rig, seed, rate, mutant, after_publish=mode.after_publish, transactional=mode.transactional
         )
         self.mode, self._seconds = mode, seconds
-        self._migrated, self._versions = not mode.upgrade, itertools.count()
+        self._versions, self._last_step = itertools.count(), math.inf
 
     def _new_fleet(self):
-        released = (*PUBLISHERS, *SINKS) if self.mode.upgrade else ()
+        released = _DAEMONS if self.mode.upgrade else ()
         # Forked, so that a restart does not spend a second on imports.
         return Fleet(self.rig, self._mutant, spared=SPARED, released=released)
 
@@ -164,13 +166,17 @@ class Soak(Orders):
         if not self.mode.upgrade:
             return owed
         later = [(at, fault._replace(is_possible=lambda: not self.fleet.released)) for at, fault in owed]
-        upgrades = [
-            Fault("relay upgraded", 0, name, partial(self._upgrade, name), 1, lambda: self._migrated)
-            for pair in zip(PUBLISHERS, SINKS, strict=True)
-            for name in pair
+        steps = [
+            Fault("relay upgraded", 0, name, partial(self._upgrade, name), 1, partial(self._is_next, name))
+            for name in _DAEMONS
         ]
-        steps = [Fault("migration under load", 0, "the schema", self._migrate, 0), *upgrades]
-        return [*((seconds * (0.08 + 0.025 * n), step) for n, step in enumerate(steps)), *later]
+        migration = Fault("migration under load", 0, "the schema", self._migrate, 0)
+        return [*((seconds / 12, step) for step in (migration, *steps)), *later]
+
+    def _is_next(self, name):
+        """One daemon at a time, with a pause in which both versions share the work."""
+        first = next(each for each in _DAEMONS if each in self.fleet.released)
+        return name == first and time.monotonic() > self._last_step + self._seconds / 60
 
     @contextlib.contextmanager
     def _migrate(self):
@@ -182,13 +188,14 @@ class Soak(Orders):
                 "the migration",
                 interval=1,
             )
-        self._migrated = True
+        self._last_step = time.monotonic()
         yield
 
     @contextlib.contextmanager
     def _upgrade(self, name):
         self.fleet.take(name).stop()
         yield
+        self._last_step = time.monotonic()
         self.fleet.released.remove(name)
         self.fleet.start(name)
 

@@ -1,12 +1,12 @@
 """The faults that only `./dev chaos` has: each really happens, and the relay comes through it."""
 
-import os
+import contextlib
 
 import psycopg
 import pytest
 
 from tests.chaos import growth
-from tests.chaos.faults import Injector
+from tests.chaos.faults import Injector, frozen
 from tests.chaos.hosts import NO_SPACE
 from tests.chaos.orders import PUBLISHERS, SINKS
 from tests.chaos.soak import Mode, Soak, SoakRig
@@ -34,6 +34,17 @@ def wait_for_an_event(scene):
     scene.wait_for(lambda: scene.target.value(applied, [ids]), "an effect")
 
 
+def wait_for_refusals(scene, server, names):
+    """Until the daemons have failed often enough to blame an event, or the server has exited for want of WAL."""
+    process, daemons = server.primary.process, [scene.fleet.daemons[name] for name in names]
+    scene.wait_for(
+        lambda: any(NO_SPACE in each.stderr for each in daemons) or process.returncode, "a failure"
+    )
+    scene.wait_for(
+        lambda: process.log.read_text().count(NO_SPACE) >= 30 or process.returncode, "more of them"
+    )
+
+
 def assert_clean(scene):
     scene.settle()
     scene.verdict().assert_clean()
@@ -42,7 +53,7 @@ def assert_clean(scene):
 
 
 @pytest.mark.parametrize("mode", [Mode("mark"), Mode("leave", transactional=True)], ids=str)
-def test_failovers_and_full_disks_break_no_guarantee(rig, mode):
+def test_failovers_break_no_guarantee(rig, mode):
     with soak(rig, mode) as scene:
         for server, database in zip(rig.servers, (scene.source, scene.target), strict=True):
             for timeline in (2, 3):  # there and back
@@ -50,10 +61,24 @@ def test_failovers_and_full_disks_break_no_guarantee(rig, mode):
                     database.execute("SELECT")
                 assert database.value(TIMELINE, superuser=True) == timeline
                 wait_for_an_event(scene)
-            with server.full_disk():
-                assert NO_SPACE in server.primary.process.log.read_text()
-                assert os.statvfs(server.primary.workspace.path).f_bavail > 0
-            wait_for_an_event(scene)
+        assert_clean(scene)
+
+
+def test_a_full_disk_parks_nothing(rig):
+    """With a backlog, since on a full disk some rows can still be marked, in pages that have room."""
+    with soak(rig, Mode("mark")) as scene:
+        source, target = rig.servers
+        publishers = [scene.fleet.daemons[name] for name in PUBLISHERS]
+        with contextlib.ExitStack() as pause:
+            pause.enter_context(frozen(*publishers))
+            for order in range(50):
+                scene.write(order, count=100)
+            with source.full_disk():
+                pause.close()
+                wait_for_refusals(scene, source, PUBLISHERS)
+        wait_for_an_event(scene)
+        with target.full_disk():
+            wait_for_refusals(scene, target, SINKS)
         assert_clean(scene)
 
 
