@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, calls, cursor, footprint, formats, latency, scheduled, sinks, tenants, triage
+from bench import backlog, calls, cursor, footprint, formats, latency, recovery, scheduled, sinks, tenants, triage
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report
@@ -26,6 +26,7 @@ OWN_TARGETS = {
     "kept": cursor.rows_kept,
     "standby": cursor.standby,
     "scheduled": scheduled.waiting_events,
+    "recovery": recovery.bounds,
     "idle": footprint.idle,
     "commits": footprint.commit_rate,
     "large-table": backlog.large_table,
