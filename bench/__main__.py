@@ -5,7 +5,19 @@ from pathlib import Path
 
 import click
 
-from bench import backlog, calls, cursor, footprint, formats, latency, recovery, scheduled, sinks, tenants, triage
+from bench import (
+    backlog,
+    calls,
+    cursor,
+    footprint,
+    formats,
+    latency,
+    recovery,
+    scheduled,
+    sinks,
+    tenants,
+    triage,
+)
 from bench.contenders import BY_DEFAULT, CONTENDERS
 from bench.lab import Lab
 from bench.report import Report

@@ -72,7 +72,8 @@ def on_each_outbox(db: RelayDatabase, work: Callable[[RelayDatabase], object], *
         if as_json:
             say_json(result)
         return
-    failures, results = OutboxFailures(), []
+    failures = OutboxFailures()
+    results: list[object] = []
     for tenant in db.tenants:
         with failures.noting(tenant.table.name, db.conn):
             results += filter(None, [work(tenant)])

@@ -145,7 +145,7 @@ def set_outbox(gauge: Gauge, outbox: OutboxSettings, value: float) -> None:
 def forget_outbox(outbox: OutboxSettings) -> None:
     with _parts_lock:
         for (gauge, label), parts in _parts.items():
-            if label == outbox.label and parts.pop(outbox.table, None):
+            if label == outbox.label and parts.pop(outbox.table, 0):
                 _combine(gauge, label)
 
 
