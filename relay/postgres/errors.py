@@ -60,14 +60,22 @@ def is_about_data(error: BaseException) -> bool:
 
 def is_temporary(error: BaseException) -> bool:
     """Whether an event that fails this way, while others succeed, should wait rather than be parked."""
-    cause = _root_of(error)
-    refused = isinstance(cause, psycopg.Error) and cause.diag.source_function in _REFUSING_FUNCTIONS
-    return not refused and _is_among(error, _TEMPORARY_STATES)
+    return not _is_refusal(error) and _is_among(error, _TEMPORARY_STATES)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether this is an outage even though other events succeed, as those do whose pages still have room."""
+    return not _is_refusal(error) and sqlstate_of(error) == psycopg.errors.DiskFull.sqlstate
 
 
 def sqlstate_of(error: BaseException) -> str | None:
     cause = _root_of(error)
     return cause.sqlstate if isinstance(cause, psycopg.Error) else None
+
+
+def _is_refusal(error: BaseException) -> bool:
+    cause = _root_of(error)
+    return isinstance(cause, psycopg.Error) and cause.diag.source_function in _REFUSING_FUNCTIONS
 
 
 def _is_among(error: BaseException, states: tuple[str, ...]) -> bool:

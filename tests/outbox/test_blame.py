@@ -47,6 +47,7 @@ FAULTS = {
     ),
     "08006": ("mark", trigger("RAISE SQLSTATE '08006'"), NO_TRIGGER),
     "XX000": ("delete", trigger("RAISE SQLSTATE 'XX000'"), NO_TRIGGER),
+    "53100, by RAISE": ("mark", trigger("RAISE disk_full"), NO_TRIGGER),
     "skipped": ("delete", trigger("RETURN NULL"), NO_TRIGGER),
     "undone": ("mark", trigger("RETURN OLD"), NO_TRIGGER),
     "hang": ("mark", trigger("PERFORM pg_sleep(60)"), NO_TRIGGER),
@@ -146,6 +147,29 @@ def test_an_outage_does_not_park_an_event_that_waited_for_its_topic(new_rig, dat
     assert (list(holds(database).values()), topics.count(missing)) == (["waiting"] * 5, 0)
 
 
+@pytest.mark.parametrize("stage", ["mark", "delete", "read"])
+def test_a_full_disk_parks_no_row_although_others_find_room(new_rig, database, topics, topic, stage):
+    no_room = """CREATE OR REPLACE FUNCTION write_to_disk() RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+                 AS $$ BEGIN COPY (SELECT 1) TO '/dev/{}'; END $$"""
+    database.execute(no_room.format("full"), superuser=True)
+    insert_many(database, 25, prefix="bad-")
+    insert_many(database, 100)
+    if stage == "read":
+        rig = unreadable(new_rig, database, topic, "PERFORM write_to_disk()")
+    else:
+        rig = new_rig(database, topic=topic, after_publish=stage)
+        database.execute(trigger("PERFORM write_to_disk()"))
+    for _ in range(4):
+        with pytest.raises(psycopg.errors.DiskFull):
+            wait_until(lambda: rig.worker.step() is None, 10)
+        rig.worker.recover()
+    assert holds(database) == {}
+    database.execute(no_room.format("null"), superuser=True)
+    turn_until(rig, lambda: not pending(database))
+    assert holds(database) == {}
+    assert_in_outbox_order(topics.read(topic))
+
+
 def test_a_healthy_batch_is_settled_once(rig, database, monkeypatch):
     rig.publish()
     sizes, settle = [], Settlement.settle
@@ -170,12 +194,12 @@ def test_a_batch_shrinks_to_what_a_slow_trigger_allows_and_stays_there(
     assert_in_outbox_order(topics.read(topic))
 
 
-def unreadable(new_rig, database, topic, state):
+def unreadable(new_rig, database, topic, action):
     """The payload's cast to text fails for the label `bad`."""
     database.execute(
         f"""CREATE TYPE label AS ENUM ('good', 'bad');
             CREATE FUNCTION render(label) RETURNS text LANGUAGE plpgsql AS $$
-            BEGIN IF $1 = 'bad' THEN RAISE SQLSTATE '{state}'; END IF; RETURN '1'; END $$;
+            BEGIN IF $1 = 'bad' THEN {action}; END IF; RETURN '1'; END $$;
             ALTER TABLE outbox ALTER payload DROP DEFAULT,
                 ALTER payload TYPE label USING CASE WHEN {BAD} THEN 'bad' ELSE 'good' END::label;
             CREATE CAST (label AS text) WITH FUNCTION render"""
@@ -187,7 +211,7 @@ def unreadable(new_rig, database, topic, state):
 def test_rows_that_cannot_be_read_are_parked(new_rig, database, topics, topic, state):
     insert_many(database, 25, prefix="bad-")
     insert_many(database, 100)
-    rig = unreadable(new_rig, database, topic, state)
+    rig = unreadable(new_rig, database, topic, f"RAISE SQLSTATE '{state}'")
     turn_until(rig, lambda: len(holds(database)) == len(pending(database)) == 25)
     assert topics.count(topic) == 100
     database.execute(f"DROP CAST (label AS text); {RETRY}")
@@ -198,7 +222,7 @@ def test_rows_that_cannot_be_read_are_parked(new_rig, database, topics, topic, s
 @pytest.mark.parametrize("state", ["XX001", "22021"])
 def test_no_row_can_be_read_and_none_is_parked(new_rig, database, topic, state):
     insert_many(database, 25, prefix="bad-")
-    rig = unreadable(new_rig, database, topic, state)
+    rig = unreadable(new_rig, database, topic, f"RAISE SQLSTATE '{state}'")
     assert all(turn(rig.worker) for _ in range(10))
     assert holds(database) == {}
 

@@ -14,6 +14,7 @@ from relay.outbox.batch import Address, Row, Stop
 from relay.outbox.store.controls import find_control
 from relay.outbox.store.rows import RowReader
 from relay.outbox.store.settlement import Settlement, SettlementHealth, Unsettled
+from relay.postgres.errors import is_disk_full
 
 # What a part may take beyond its expected time. Too little only makes the next part smaller.
 _PART_SLACK = 0.05
@@ -152,7 +153,7 @@ class Rehearsal:
         return outcome if isinstance(outcome, Exception) else None
 
     def _rehearse(self, rows: Sequence[Row | Address] | None, slack: float) -> bool | Exception:
-        """Whether every row was still there to be settled, or the error. Raises if the connection is lost.
+        """Whether every row was still there to be settled, or the error. Raises on a lost connection or a full disk.
 
         None stands for any published row, which is first made pending.
         """
@@ -171,9 +172,12 @@ class Rehearsal:
         except (psycopg.Error, Unsettled) as error:
             if conn.closed:
                 self._losses.most_rows = 1
-                self._health.failed()
-                raise
-            return error
+            elif is_disk_full(error):
+                self._losses.by_row.clear()  # the connection has survived these rows
+            else:
+                return error
+            self._health.failed()
+            raise
         return complete
 
 

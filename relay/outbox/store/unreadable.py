@@ -8,6 +8,7 @@ import psycopg
 from relay.outbox.batch import Address, Row, Stop
 from relay.outbox.store.controls import find_control
 from relay.outbox.store.rows import RowReader, Unreadable
+from relay.postgres.errors import is_disk_full
 
 _SEARCH_TIME = 2.0
 
@@ -46,6 +47,8 @@ def _read(reader: RowReader, heads: list[Address]) -> list[Row] | Unreadable:
         with reader.conn.transaction():
             return reader.read_whole(heads, reader.batch_bytes)
     except Unreadable as error:
+        if is_disk_full(error.cause):
+            raise error.cause from None
         return error
 
 
