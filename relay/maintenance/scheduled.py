@@ -3,6 +3,7 @@
 The move itself is the SQL function `move_scheduled`, of migration 0010.
 """
 
+import random
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ from psycopg import sql
 from psycopg.rows import tuple_row
 
 from relay.config import Settings
+from relay.errors.text import without_values
 from relay.outbox.store.mapping import map_outbox
 from relay.postgres.connection import Connection, opening
 from relay.postgres.link import CheckedLink
@@ -75,12 +77,19 @@ class Mover:
         )
         return {name: Overdue(*figures) for name, *figures in rows}
 
-    def move_batch(self, outbox: str, as_of: datetime | None = None) -> list[AttemptedMove]:
-        """Tries up to 60 events. It leaves those whose aggregate another transaction has locked."""
+    def move_batch(
+        self, outbox: str, as_of: datetime | None = None, *, queues: bool = False
+    ) -> list[AttemptedMove]:
+        """Tries up to 60 events. It leaves those whose aggregate another transaction has locked.
+
+        With `queues` it first waits for one aggregate's lock, for up to 0.2 s.
+        """
         as_owner = as_of is None and self._run("needs_owner", outbox=outbox)[0][0]
-        query = "move_as_owner" if as_owner else "move"
-        rows = self._run(query, outbox=outbox, lock_seed=lock_seed(outbox), as_of=as_of)
-        return [AttemptedMove(outbox, *row) for row in rows]
+        values = {"outbox": outbox, "lock_seed": lock_seed(outbox), "as_of": as_of}
+        statement = self._statement("move_as_owner" if as_owner else "move", **values)
+        if queues:
+            statement = self._statement("after_queueing", statement=statement, **values)
+        return [AttemptedMove(outbox, *row) for row in self._execute(statement)]
 
     def move_all(self, outboxes: Collection[str], as_of: datetime | None = None) -> list[AttemptedMove]:
         """Moves batches until nothing more that is due can move."""
@@ -93,23 +102,26 @@ class Mover:
         return moves
 
     def _run(self, name: str, **values: object) -> list[Any]:
-        literals = {key: sql.Literal(value) for key, value in values.items()}
-        statement = fragment("maintenance/scheduled", name, schema=self._schema, **literals)
-        with psycopg.Cursor(self._conn, row_factory=tuple_row) as cursor:
-            if self._timeout is None:
-                return cursor.execute(statement).fetchall()
+        return self._execute(self._statement(name, **values))
+
+    def _statement(self, name: str, /, **values: object) -> sql.Composed:
+        parts = {k: v if isinstance(v, sql.Composable) else sql.Literal(v) for k, v in values.items()}
+        return fragment("maintenance/scheduled", name, schema=self._schema, **parts)
+
+    def _execute(self, statement: sql.Composed) -> list[Any]:
+        """Returns the rows of its last query."""
+        if self._timeout is not None:
             begin = verbatim(opening(self._timeout, index_plans=True).decode())
-            whole = fragment("maintenance/scheduled", "whole_transaction", begin=begin, statement=statement)
+            statement = self._statement("whole_transaction", begin=begin, statement=statement)
+        with psycopg.Cursor(self._conn, row_factory=tuple_row) as cursor:
             try:
-                cursor.execute(whole)
+                cursor.execute(statement)
             except psycopg.Error:
-                with suppress(psycopg.Error):
-                    cursor.execute("ROLLBACK")
+                if self._timeout is not None:
+                    with suppress(psycopg.Error):
+                        cursor.execute("ROLLBACK")
                 raise
-            rows: list[Any] = []
-            while cursor.nextset():
-                rows = cursor.fetchall() if cursor.description else rows
-            return rows
+            return [result.fetchall() for result in cursor.results() if result.description][-1]
 
 
 def _made_progress(batch: list[AttemptedMove]) -> bool:
@@ -132,7 +144,7 @@ class ScheduledService:
         self.loops: list[Loop] = [self]
         self._link = CheckedLink(settings.database, self._open)
         self._own: dict[str, str] = {}
-        self._next_measure = 0.0
+        self._next_measure = self._next_queueing = 0.0
         self._stalled_since: float | None = None
         metrics.start_scheduled(settings.outbox.label)
 
@@ -150,19 +162,33 @@ class ScheduledService:
         """Moves one batch for each outbox that has something due, so that none waits for another's backlog."""
         with self._lock:
             mover, labels, pause = self._link.open(), self._labels(), _POLL_INTERVAL
-            next_due = mover.next_due(labels)
+            next_due, locked = mover.next_due(labels), []
             for outbox, seconds in next_due.items():
                 if seconds > 0 or self.stopping.is_set():
                     pause = min(pause, max(seconds, _SHORTEST_PAUSE))
                     break
-                batch = mover.move_batch(outbox)
-                _report(labels[outbox], batch)
-                if _made_progress(batch):
-                    pause, self._stalled_since = 0.0, None
+                if not (batch := mover.move_batch(outbox)):
+                    locked.append(outbox)
+                elif self._note(labels[outbox], batch):
+                    pause = 0.0
+            # Every other event waits meanwhile, so a wait in vain is not repeated at once.
+            if locked and not self.stopping.is_set() and time.monotonic() >= self._next_queueing:
+                outbox = random.choice(locked)
+                if self._note(labels[outbox], mover.move_batch(outbox, queues=True)):
+                    pause = 0.0
+                else:
+                    self._next_queueing = time.monotonic() + _POLL_INTERVAL
             if time.monotonic() >= self._next_measure:
                 _set_gauges(labels, mover.overdue(next_due))
                 self._next_measure = time.monotonic() + _MEASURE_INTERVAL
             return pause
+
+    def _note(self, label: str, batch: list[AttemptedMove]) -> bool:
+        """Reports a batch, and returns whether it made progress."""
+        _report(label, batch)
+        if progress := _made_progress(batch):
+            self._stalled_since = None
+        return progress
 
     def leftovers(self) -> list[str] | None:
         """A drain waits for the events that are due, and gives up on those that do not move."""
@@ -175,7 +201,8 @@ class ScheduledService:
             if time.monotonic() - self._stalled_since < _DRAIN_PATIENCE:
                 return None
         return [
-            f"{outbox}: {each.events} scheduled event(s) are overdue: {each.error or 'a transaction holds them up'}"
+            f"{outbox}: {each.events} scheduled event(s) are overdue: "
+            + without_values(each.error or "a transaction holds them up")
             for outbox, each in late.items()
         ]
 

@@ -13,6 +13,10 @@ SELECT * FROM {schema}.move_scheduled({outbox}, {lock_seed}, {as_of});
 -- name: move_as_owner
 SELECT * FROM {schema}.move_scheduled_as_owner({outbox}, {lock_seed});
 
+-- name: after_queueing
+SELECT {schema}.queue_for_aggregate({outbox}, {lock_seed});
+{statement};
+
 -- name: needs_owner
 SELECT NOT has_any_column_privilege({schema}.outbox_table({outbox}), 'INSERT') AND {schema}.owner_may_move({outbox});
 

@@ -144,12 +144,18 @@ AS $move$
 DECLARE
     latest timestamptz := coalesce(as_of, clock_timestamp());
     emit text;
+    retrying boolean;
     candidate record;
     event {schema}.scheduled_events;
     busy text[] := ARRAY[]::text[];
     tried integer := 0;
     deadline timestamptz;
+    search_deadline timestamptz :=
+        clock_timestamp() + nullif(current_setting('statement_timeout')::interval, interval '0') / 4;
     state text;
+    lacks_partition boolean;
+    error_table text;
+    error_constraint text;
     is_refused boolean;
 BEGIN
     SELECT format('SELECT %s.%I($1, $2, $3, $4, $5, $6, $7)', relnamespace::regnamespace, emit_function) INTO emit
@@ -157,66 +163,96 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    -- Retries come last, so that however many there are, they do not delay a first attempt.
-    FOR candidate IN
-        (SELECT ctid, id, aggregate_id, refused, attempts FROM {schema}.scheduled_events
-         WHERE outbox = of_outbox AND retry_at IS NULL AND due <= latest ORDER BY due, id)
-        UNION ALL
-        (SELECT ctid, id, aggregate_id, refused, attempts FROM {schema}.scheduled_events
-         WHERE outbox = of_outbox AND retry_at <= latest ORDER BY retry_at)
-    LOOP
-        -- busy is only a shortcut past the later events of an aggregate that was just found to be stopped.
-        CONTINUE WHEN candidate.attempts = 0 AND candidate.aggregate_id = ANY (busy);
-        IF NOT candidate.refused AND candidate.id <> (
-            SELECT id FROM {schema}.scheduled_events
-            WHERE outbox = of_outbox AND aggregate_id = candidate.aggregate_id AND NOT refused ORDER BY due, id LIMIT 1
-        ) THEN
-            busy := candidate.aggregate_id || busy[:15];
-            CONTINUE;
-        END IF;
-        -- The row may have been replaced or tried since it was read. The sum keeps the planner to the ctid.
-        SELECT * INTO event FROM {schema}.scheduled_events s
-        WHERE s.ctid = candidate.ctid AND id + 0 = candidate.id AND attempts = candidate.attempts
-        FOR UPDATE SKIP LOCKED;
-        IF event.id IS NULL OR NOT pg_try_advisory_xact_lock(hashtextextended(event.aggregate_id, lock_seed)) THEN
-            busy := candidate.aggregate_id || busy[:15];
-            CONTINUE;
-        END IF;
-
-        deadline := coalesce(deadline, clock_timestamp() + interval '100 ms');
-        failure := NULL;
-        BEGIN
-            IF event.payload_bytes IS NULL THEN
-                EXECUTE emit USING event.aggregate_type, event.aggregate_id, event.event_type, event.payload,
-                                   event.headers, event.topic, event.event_id;
-            ELSE
-                EXECUTE emit USING event.aggregate_type, event.aggregate_id, event.event_type, event.payload_bytes,
-                                   event.headers, event.topic, event.event_id;
+    -- Retries come last, so that however many there are, they do not delay a first attempt. The search for first
+    -- attempts is cut short, or the events behind a failed one could keep its retry from ever being reached.
+    <<batch>>
+    FOREACH retrying IN ARRAY ARRAY[false, true] LOOP
+        FOR candidate IN
+            (SELECT ctid, id, aggregate_id, refused, attempts FROM {schema}.scheduled_events
+             WHERE NOT retrying AND outbox = of_outbox AND retry_at IS NULL AND due <= latest ORDER BY due, id)
+            UNION ALL
+            (SELECT ctid, id, aggregate_id, refused, attempts FROM {schema}.scheduled_events
+             WHERE retrying AND outbox = of_outbox AND retry_at <= latest ORDER BY retry_at)
+        LOOP
+            -- The writers of the aggregates that have moved are waiting for the commit.
+            EXIT batch WHEN clock_timestamp() > deadline;
+            EXIT WHEN NOT retrying AND clock_timestamp() > search_deadline;
+            -- busy is only a shortcut past the later events of an aggregate that was just found to be stopped.
+            CONTINUE WHEN candidate.attempts = 0 AND candidate.aggregate_id = ANY (busy);
+            IF NOT candidate.refused AND candidate.id <> (
+                SELECT id FROM {schema}.scheduled_events
+                WHERE outbox = of_outbox AND aggregate_id = candidate.aggregate_id AND NOT refused ORDER BY due, id LIMIT 1
+            ) THEN
+                busy := candidate.aggregate_id || busy[:15];
+                CONTINUE;
             END IF;
-        EXCEPTION WHEN OTHERS OR query_canceled OR assert_failure THEN
-            failure := left(SQLERRM, 1000);
-            state := SQLSTATE;
-        END;
-        IF failure IS NULL THEN
-            DELETE FROM {schema}.scheduled_events s WHERE s.ctid = candidate.ctid;
-        ELSE
-            -- These classes are about the server, a lock, a right or a definition, and may pass with no change to the event.
-            is_refused := left(state, 2) NOT IN ('08', '0A', '25', '28', '3D', '3F', '40', '42', '53', '55', '57', '58', 'HV', 'XX');
-            UPDATE {schema}.scheduled_events s
-            SET error = failure, refused = is_refused, attempts = attempts + 1,
-                retry_at = clock_timestamp() + interval '1 s' * CASE
-                    WHEN state = '57014' THEN 60
-                    ELSE least(0.25 * 2 ^ least(attempts, 8), CASE WHEN is_refused THEN 60 ELSE 5 END) END
-            WHERE s.ctid = candidate.ctid;
-        END IF;
-        tried_event_id := event.event_id;
-        seconds_late := date_part('epoch', clock_timestamp() - greatest(event.due, event.scheduled_at));
-        earlier_attempts := event.attempts;
-        RETURN NEXT;
-        tried := tried + 1;
-        EXIT WHEN tried = 60 OR clock_timestamp() > deadline OR state = '57014';
+            -- The row may have been replaced or tried since it was read. The sum keeps the planner to the ctid.
+            SELECT * INTO event FROM {schema}.scheduled_events s
+            WHERE s.ctid = candidate.ctid AND id + 0 = candidate.id AND attempts = candidate.attempts
+            FOR UPDATE SKIP LOCKED;
+            IF event.id IS NULL OR NOT pg_try_advisory_xact_lock(hashtextextended(event.aggregate_id, lock_seed)) THEN
+                busy := candidate.aggregate_id || busy[:15];
+                CONTINUE;
+            END IF;
+
+            deadline := coalesce(deadline, clock_timestamp() + interval '100 ms');
+            failure := NULL;
+            BEGIN
+                IF event.payload_bytes IS NULL THEN
+                    EXECUTE emit USING event.aggregate_type, event.aggregate_id, event.event_type, event.payload,
+                                       event.headers, event.topic, event.event_id;
+                ELSE
+                    EXECUTE emit USING event.aggregate_type, event.aggregate_id, event.event_type, event.payload_bytes,
+                                       event.headers, event.topic, event.event_id;
+                END IF;
+            EXCEPTION WHEN OTHERS OR query_canceled OR assert_failure THEN
+                failure := format('%s (SQLSTATE %s)', left(SQLERRM, 1000), SQLSTATE);
+                state := SQLSTATE;
+                GET STACKED DIAGNOSTICS error_table = TABLE_NAME, error_constraint = CONSTRAINT_NAME;
+            END;
+            IF failure IS NULL THEN
+                DELETE FROM {schema}.scheduled_events s WHERE s.ctid = candidate.ctid;
+            ELSE
+                -- These are about the server, a lock, a right, a definition or a sequence that has run out, and may pass
+                -- with no change to the event.
+                lacks_partition := state = '23514' AND error_table <> '' AND error_constraint = '';
+                is_refused := NOT lacks_partition AND state <> '2200H' AND left(state, 2) NOT IN
+                    ('08', '0A', '25', '28', '3D', '3F', '40', '42', '53', '55', '57', '58', 'HV', 'XX');
+                UPDATE {schema}.scheduled_events s
+                SET error = failure, refused = is_refused, attempts = attempts + 1,
+                    retry_at = clock_timestamp() + interval '1 s' * CASE
+                        WHEN state = '57014' THEN 60
+                        ELSE least(0.25 * 2 ^ least(attempts, 8), CASE WHEN is_refused THEN 60 ELSE 5 END) END
+                WHERE s.ctid = candidate.ctid;
+            END IF;
+            tried_event_id := event.event_id;
+            seconds_late := date_part('epoch', clock_timestamp() - greatest(event.due, event.scheduled_at));
+            earlier_attempts := event.attempts;
+            RETURN NEXT;
+            tried := tried + 1;
+            EXIT batch WHEN tried = 60 OR state = '57014';
+        END LOOP;
     END LOOP;
 END $move$;
+
+-- Queues for the lock of one aggregate that has a due event, so that a move in the same transaction finds it free. If
+-- an aggregate's writers follow each other without a pause, nothing that only tries the lock would ever get it. The
+-- caller must hold no other lock. The choice is random, so that a lock which is held for long takes not every turn.
+CREATE FUNCTION {schema}.queue_for_aggregate(of_outbox text, lock_seed bigint) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '200ms' SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    aggregates text[] := ARRAY(
+        (SELECT aggregate_id FROM {schema}.scheduled_events
+         WHERE outbox = of_outbox AND retry_at IS NULL AND due <= now() ORDER BY due, id LIMIT 10000)
+        UNION
+        (SELECT aggregate_id FROM {schema}.scheduled_events
+         WHERE outbox = of_outbox AND retry_at <= now() ORDER BY retry_at LIMIT 10000));
+    chosen text := aggregates[1 + floor(random() * cardinality(aggregates))];
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtextextended(chosen, lock_seed));
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
+END $$;
 
 -- Whether the owner of these functions may insert for a publisher. An insert runs the table's triggers, so that must
 -- give the table's owner no right that it lacks.

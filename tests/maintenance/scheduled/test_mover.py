@@ -1,10 +1,14 @@
 """The move: its order, its races with the application, events that fail, and what it reads."""
 
+import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relay.maintenance.scheduled import Mover
+from relay.config import Settings
+from relay.maintenance import scheduled
+from relay.maintenance.scheduled import Mover, ScheduledService
 from tests.maintenance.scheduled.scene import (
     LOCK_WAITS,
     OUTBOXES,
@@ -17,11 +21,19 @@ from tests.maintenance.scheduled.scene import (
     waiting,
     written,
 )
+from tests.support.adoption import migrate
 from tests.support.waiting import wait_until
 
 EMIT = "SELECT relay.emit('order', 'a', 'direct', '{}')"
 MANY = """SELECT count(relay.emit_at(now() + %s::interval, 'order', %s || n %% %s, n::text, '{}'))
           FROM generate_series(1, %s) n"""
+
+
+@pytest.fixture
+def service(database):
+    settings = Settings.model_validate({"database": {"url": database.url}})
+    with contextlib.closing(ScheduledService(settings)) as service:
+        yield service
 
 
 def test_due_order_and_then_the_order_of_the_calls(database, app, mover):
@@ -47,6 +59,29 @@ def test_a_locked_aggregate_waits_alone_however_many_events_it_has(database, app
         assert written(database) == ["other"]
     mover.move_all(OUTBOXES)
     assert written(database) == ["direct", "other", *map(str, range(1, 201))]
+
+
+def test_an_aggregate_whose_writers_never_pause_gets_its_turn(database, app, service):
+    """A writer lets go only when another transaction waits for the lock, so it is never free."""
+    done = threading.Event()
+
+    def write(conn, watch):
+        while not done.is_set():
+            with conn.transaction():
+                conn.execute(EMIT)
+                wait_until(lambda: done.is_set() or watch.execute(LOCK_WAITS).fetchone()[0], interval=0.002)
+
+    with ThreadPoolExecutor() as pool, app.transaction():
+        app.execute("SELECT relay.emit('order', 'stuck', 'direct', '{}')")
+        for _ in range(2):
+            pool.submit(write, database.connect(autocommit=True), database.connect(autocommit=True))
+        try:
+            wait_until(lambda: written(database))
+            for aggregate in ("stuck", "a"):
+                schedule(database.connect(autocommit=True), aggregate, aggregate=aggregate)
+            wait_until(lambda: service.step() >= 0 and waiting(database) == ["stuck"], timeout=30)
+        finally:
+            done.set()
 
 
 @pytest.mark.parametrize("change", [cancel, lambda conn, key: schedule(conn, key, 3600)])
@@ -142,6 +177,43 @@ def test_an_insert_that_meets_a_lock_gives_way_and_keeps_its_place(database, app
     make_retries_due(database)
     mover.move_all(OUTBOXES)
     assert written(database) == ["other", "first", "second"]
+
+
+def test_a_missing_partition_is_no_fault_of_an_event(empty_database):
+    database, app = empty_database, empty_database.connect(autocommit=True)
+    database.execute("""
+        CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregate_type text, aggregate_id text, event_type text,
+                             event_id text, payload jsonb, published_at timestamptz) PARTITION BY RANGE (id)""")
+    migrate(database, "")
+    schedule(app, "first", -2)
+    mover_of(app).move_all(OUTBOXES)
+    database.execute("UPDATE relay.scheduled_events SET retry_at = now() + '1h'")
+    database.execute("CREATE TABLE outbox_0 PARTITION OF outbox DEFAULT")
+    schedule(app, "second")
+    assert mover_of(app).move_all(OUTBOXES) == []
+    make_retries_due(database)
+    mover_of(app).move_all(OUTBOXES)
+    assert written(database) == ["first", "second"]
+
+
+def test_a_retry_is_reached_however_many_events_wait_behind_it(database, app):
+    """To look at each of them would take longer than the statement may."""
+    database.execute("""
+        DROP INDEX relay.scheduled_events_aggregate;
+        INSERT INTO relay.scheduled_events (outbox, due, aggregate_type, aggregate_id, event_type, event_id)
+        SELECT 'public.outbox', now() - interval '1h', 'o', 'a' || n % 20, n, n FROM generate_series(1, 8000) n;
+        UPDATE relay.scheduled_events SET error = 'locked', attempts = 1, retry_at = now() WHERE id <= 20""")
+    moves = mover_of(app, timeout=2).move_batch("public.outbox")
+    assert moves and all(move.error is None for move in moves)
+
+
+def test_a_drain_does_not_log_what_an_error_quotes(database, app, service, monkeypatch):
+    monkeypatch.setattr(scheduled, "_DRAIN_PATIENCE", 0)
+    add_trigger(database, "PERFORM NEW.event_type::int")
+    schedule(app, "private")
+    service.step()
+    [note] = service.leftovers()
+    assert note.endswith('integer: "..." (SQLSTATE 22P02)')
 
 
 def test_an_insert_that_hangs_stops_no_other_aggregate(database, app):
