@@ -14,14 +14,15 @@ _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 _NAMED_THINGS = (
     "attribute|argument|column|constraint|field|function|index|module|property|relation|table|type"
 )
-_STATUS_WORDS = (
-    r"http\w*(?:/[\d.]+)?(?:\ error)?|status(?:_?code)?|code|answered|returned|responded(?:\ with)?|response"
-)
+_STATUS_WORDS = r"""
+      http\w*(?:/[\d.]+)?(?:\ error)?|(?:status|error|response)[\ _]?code|code(?=["'=:])
+    | status|answered|returned|responded(?:\ with)?|response
+"""
 _STATUS_LINES = "|".join(f"{status.value}:? {re.escape(status.phrase)}" for status in HTTPStatus)
 
 # Text that tells one cause from another, although it may look like an id.
 _KEPT = rf"""
-      \AKeyError:\ '[a-z_]*[a-z]{{2}}\d'
+      \AKeyError:\ '[a-z_]*(?:address|line|street|phone)\d'
     | (?i:{_STATUS_WORDS})["']?[ :=\[(]{{1,3}}[1-5]\d\d(?![\w-])
     | \A[A-Za-z_]\w*(?=:)
     | (?i:errno|sqlstate|exit\ (?:code|status))[ :=]{{1,2}}-?\w+
@@ -37,6 +38,7 @@ _BEFORE_VALUE = rf"""
 """
 _ID = r"""
       [\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+
+    | (?=[\w-]*[A-Z])(?=[\w-]*[a-z])(?=[\w-]*\d)[\w-]{16,}+(?![.,:+]\d)
     | (?:[^\W\d]++-?){0,8}+\d\w*+(?:(?:-|[.,:+](?=\d))\w++)*+
     | [a-fA-F]{8,}(?![\w-])
     | [a-z]{2,5}_(?=[a-z]*[A-Z])[A-Za-z]{12,}(?!\w)

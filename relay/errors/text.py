@@ -17,8 +17,10 @@ _REFUSED_VALUE = re.compile(
 )
 # From the first quote to the code that ends the text: a long value is cut, and has no closing quote.
 _QUOTED_VALUE = re.compile(r'".*(?= \(SQLSTATE \w{5}\))|".*', re.DOTALL)
-# Errors that quote only names: of a constraint, a right, a column, a function or a table.
-_QUOTES_NAMES = re.compile(r"SQLSTATE (23...|42501|42703|42883|42P01)\)")
+# Errors that quote only names: of a constraint, a right, a column, a function, a table or a topic.
+_QUOTES_NAMES = re.compile(
+    r"""SQLSTATE (23...|42501|42703|42883|42P01)\)|\A['"].*['"] is not a legal topic: a topic name has """
+)
 # From an opening quote to the last quote, or to the end of a text that was cut short.
 _ANY_QUOTED = re.compile(
     r"""(?<!\w)(['"])(?:.*['"](?!\w)|.*?(?= \(SQLSTATE \w{5}\)| \(at \S+\)\Z|\Z))""", re.DOTALL
