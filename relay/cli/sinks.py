@@ -96,6 +96,11 @@ def retire(
     if contents.unprocessed:
         say(f"{removes} {contents.unprocessed:,} stored event(s) that are not processed.{needs}")
     say(f"Group {group} stays: {kept}." if kept else f"{removes} group {group}.")
+    if retirement.is_group_unproven:
+        say(
+            f"Group {group} has no offsets of a sink. Unless they have expired, sink {name} uses another group, "
+            "and may be running in it."
+        )
     if not execute:
         say_preview()
     elif settings.sinks[name].topics:

@@ -23,6 +23,8 @@ from relay.postgres.queries import Queries
 
 _POLL = 0.5
 _NOTE_INTERVAL = 5.0
+# How long a due retry of a parked event is waited for. It counts anew whenever one succeeds.
+_RETRY_PATIENCE = 5.0
 
 
 @dataclass
@@ -47,6 +49,7 @@ class CatchUp:
         self._ends: dict[Partition, int] | None = None
         self._topic_ids: dict[str, str] = {}
         self._lap_began = 0.0
+        self._parked, self._retries_until = 0, 0.0
 
     def wait(self, timeout: float, max_age: float, note: Callable[[str], None]) -> Progress:
         """Returns when the sink has caught up, has a problem, or the time is over. It waits out servers' outages."""
@@ -54,7 +57,7 @@ class CatchUp:
         while True:
             first_look = self._ends is None
             try:
-                progress = self._look()
+                progress = self._look(deadline)
             except (Unavailable, psycopg.OperationalError) as error:
                 self._db.close()
                 progress = Progress(waiting_for=f"an answer ({describe(error)})")
@@ -68,7 +71,7 @@ class CatchUp:
                 note(f"Waiting for {progress.waiting_for}.")
             time.sleep(_POLL)
 
-    def _look(self) -> Progress:
+    def _look(self, deadline: float) -> Progress:
         db, sink = self._db, self._sink
         if sink in retired_sinks(db.conn, db.settings):
             raise RelayError(f"Sink {sink} was retired.")
@@ -96,7 +99,10 @@ class CatchUp:
                 problems.append(f"{where} is stopped: {part.gap}")
             if part.skipped:
                 problems.append(f"{part.skipped:,} record(s) were skipped in {where}")
-        if holds.parked:
+        if holds.parked < self._parked or not self._parked:
+            self._retries_until = min(time.monotonic() + _RETRY_PATIENCE, deadline)
+        self._parked = holds.parked
+        if holds.parked and not (holds.due and time.monotonic() < self._retries_until):
             command = db.command("parked", "list", "--sink", sink)
             problems.append(f"{holds.parked:,} parked event(s) hold {holds.held:,} more. See: {command}")
         progress = Progress(sum(behind.values()), unapplied, problems=problems)
@@ -104,6 +110,8 @@ class CatchUp:
             progress.waiting_for = f"{progress.unread:,} record(s) to be read"
         elif behind:
             progress.waiting_for = f"the sink to start on {len(behind):,} partition(s)"
+        elif holds.parked:
+            progress.waiting_for = f"{holds.parked:,} parked event(s) to be retried"
         elif unapplied:
             progress.waiting_for = f"{unapplied:,} queued, waiting or held event(s) to take effect"
         return progress

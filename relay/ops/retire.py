@@ -57,7 +57,10 @@ class Retirement:
         if members := described[self.group]["members"]:
             raise sink_is_running(name, self.group, f"{members} member(s)")
         commits = [(topic, mark) for topic, _, offset, mark in offsets[self.group] if offset >= 0]
-        _require_its_group(sink, has_its_commits=any(mark == MARK for _, mark in commits))
+        # The group's offsets may have expired, or it may be the wrong group.
+        self.is_group_unproven = bool(sink.offsets) and not any(mark == MARK for _, mark in commits)
+        if self.is_group_unproven:
+            _require_named_group(sink)
         # Why the group is not deleted, if it is not.
         self.group_kept: str | None = None
         its_topics = {topic for topic, _ in sink.offsets}
@@ -103,10 +106,9 @@ class Retirement:
                 )
 
 
-def _require_its_group(sink: KnownSink, *, has_its_commits: bool) -> None:
+def _require_named_group(sink: KnownSink) -> None:
     """Without the sink's settings its group is a guess, and an empty group of that name proves nothing."""
-    is_guess = not (sink.settings.topics or sink.settings.group or sink.patterns)
-    if is_guess and sink.offsets and not has_its_commits:
+    if not (sink.settings.topics or sink.settings.group or sink.patterns):
         raise RelayError(
             f"Group {sink.group} has no offsets of a sink, so sink {sink.name} may be running in another group.",
             fix="Give its settings with --config, or name its group with --group.",

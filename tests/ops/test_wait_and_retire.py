@@ -62,6 +62,19 @@ def test_wait_says_what_is_left_and_never_passes_over_a_parked_event(scene):
     assert "1 parked event(s)" in command(scene, "wait", configured=False, expect=3).stdout
 
 
+def test_wait_awaits_a_retry_that_was_asked_for(scene, relay, database):
+    park_one(scene)
+    settings = {"sinks": {scene.name: scene.sink}, "retry": {"attempts": 1}}
+    relay.run("sink", scene.name, "--drain", database=database, settings=settings, expect=3)
+    fixed = relay.workspace.write("fixed.json", "{}")
+    relay.run("parked", "retry", "bad", "--payload", fixed, database=database)
+    assert "1 parked event(s)" in command(scene, "wait", "--timeout", "0s", expect=3).stdout
+    waiting = relay.start("wait", scene.name, database=database, settings=settings)
+    waiting.wait_for(lambda: "Waiting for 1 parked event(s) to be retried" in waiting.stderr)
+    database.execute("DELETE FROM relay.sink_events; DELETE FROM relay.sink_holds")  # as a retry leaves them
+    assert waiting.wait(60) == 0
+
+
 def test_wait_goes_on_to_what_came_during_a_long_lap(scene, relay):
     gate = scene.send_gate(partition=0)
     scene.start(batch_size=1)
@@ -150,6 +163,9 @@ def test_retire_finds_no_way_round_a_sink_in_another_group(scene):
         "is running"
         in command(scene, "retire", "--execute", "--group", group, configured=False, expect=1).stderr
     )
+
+    mistyped = command(scene, "retire", "--group", f"{group}x", configured=False)
+    assert "has no offsets of a sink" in mistyped.stdout
 
     # A frozen member drops out of its group, and may wake after the sink is gone.
     sink.freeze()
