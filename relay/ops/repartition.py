@@ -104,7 +104,7 @@ class Repartition:
         self._pause()
         try:
             paused_at = time.monotonic()
-            for outbox, lane in self._conn.run(self._queries["lanes"]).fetchall():
+            for outbox, lane in self._conn.run(self._queries["busy_lanes"]).fetchall():
                 self._wait(partial(self._wait_for_lane, outbox, lane))
             partitions = partitions_of({self._topic: info})
             ends = self._wait(lambda: self._cluster.end_offsets(partitions, committed=False))

@@ -14,8 +14,10 @@ ON CONFLICT (topic) DO UPDATE
 SET (topic_id, partitions, pinned_at) = (excluded.topic_id, excluded.partitions, now())
 WHERE pin.topic_id = %(old_topic_id)s;
 
--- name: lanes
-SELECT outbox, lane FROM {schema}.lanes ORDER BY outbox, lane;
+-- name: busy_lanes
+-- Those that are locked now. Hundreds of outboxes have too many lanes to try each in a transaction of its own.
+WITH free AS MATERIALIZED (SELECT outbox, lane FROM {schema}.lanes FOR UPDATE SKIP LOCKED)
+SELECT outbox, lane FROM {schema}.lanes EXCEPT TABLE free ORDER BY outbox, lane;
 
 -- name: lock_lane
 SELECT FROM {schema}.lanes WHERE outbox = %(outbox)s AND lane = %(lane)s FOR UPDATE;
