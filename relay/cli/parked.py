@@ -23,10 +23,10 @@ from relay.errors import RelayError
 from relay.errors.text import one_line
 from relay.ops.causes import Cause
 from relay.ops.parked import Entry, Parked, causes_among, retry_command
-from relay.outbox.store.tables import find_outboxes
 from relay.postgres.connection import connect
 
 _SHOWN = 50
+_FAILURES_SHOWN = 10
 _FILTERS = ("ids", "aggregate", "sink", "outbox", "topic", "error")
 _NONE = "No parked event matches. See `relay parked list`."
 
@@ -42,7 +42,7 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--aggregate", metavar="ID", help="Only this aggregate's."),
         click.option("--sink", metavar="NAME", help="Only this sink's."),
         outbox_side_option("Only the outbox's, or those of this one of outbox.tables."),
-        click.option("--topic", metavar="TOPIC", help="Only this topic's."),
+        click.option("--topic", metavar="TOPIC", help="Only those of this topic or pattern."),
         click.option(
             "--error", metavar="TEXT", help="Only those with this cause, or with this text in their error."
         ),
@@ -55,28 +55,41 @@ def _selection(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _selected(selection: dict[str, Any], *, needed: bool) -> Iterator[tuple[Parked, list[Entry]]]:
-    """It corrects the selection's ids, if --outbox has taken one."""
+    """Finds the events. It adds `outbox_name` to the selection, and an id that --outbox took for a name."""
     if needed and not (selection["everything"] or _filtered(selection)):
         raise click.UsageError(
             "Say which events: ids, --aggregate, --sink, --outbox, --topic, --error or --all."
         )
     settings = load_settings()
+    word, named = settings.chosen_outbox, []
     with connect(settings.database) as conn:
-        word = settings.chosen_outbox
-        if (
-            word and not settings.outbox.tables
-        ):  # with one outbox it is a flag, and an event's id may follow it
-            settings = settings.choosing(None)
-            if word not in [table.name for table in find_outboxes(conn, settings)]:
-                selection["ids"] = word, *selection["ids"]
-        selection["outbox_name"] = settings.chosen_outbox
-        store, filters = Parked(conn, settings), {name: selection[name] for name in _FILTERS}
-        entries = store.find(**filters)
-        if needed and (unknown := set(filters["ids"]) - {entry.event_id for entry in entries}):
-            raise RelayError(
-                f"Not parked or held: {', '.join(sorted(unknown))}.", fix="See `relay parked list`."
-            )
-        yield store, entries
+        store = Parked(conn, settings if settings.outbox.tables else settings.choosing(None))
+        # Without outbox.tables, --outbox is also a flag, and an event's id may follow it.
+        if word is not None and not settings.outbox.tables:
+            named = [name for name in store.outbox_names() if word in (name, name.partition(".")[0])]
+            if not named:
+                selection["ids"], word = (word, *selection["ids"]), None
+        selection["outbox_name"] = word
+        entries = store.find(**{name: selection[name] for name in _FILTERS}, only_outboxes=named)
+        try:
+            if needed and (unknown := set(selection["ids"]) - {entry.event_id for entry in entries}):
+                raise RelayError(
+                    f"Not parked or held: {', '.join(sorted(unknown))}.", fix="See `relay parked list`."
+                )
+            yield store, entries
+        finally:
+            _say_failures(store)
+
+
+def _say_failures(store: Parked) -> None:
+    lines = [
+        f"Outbox {name} cannot be used, so its parked events can only be listed and retried: {error}"
+        for name, error in store.failures.texts().items()
+    ]
+    for line in lines[:_FAILURES_SHOWN]:
+        click.echo(one_line(line), err=True)
+    if rest := lines[_FAILURES_SHOWN:]:
+        click.echo(f"And {len(rest):,} more. `relay doctor` checks them all.", err=True)
 
 
 @parked.command("list")
@@ -135,7 +148,8 @@ def retry(payload: BinaryIO | None, **selection: Any) -> None:
         chosen = _chosen(entries, selection)
         if payload and len(chosen) != 1:
             raise RelayError(
-                f"--payload corrects one event, and {len(chosen)} match.", fix="Give its id and --sink."
+                f"--payload corrects one event, and {len(chosen)} match.",
+                fix="Give its id, and --sink or --outbox.",
             )
         if payload:
             asked = int(store.correct(chosen[0], payload.read(limits.EVENT_BYTES + 1)))
@@ -165,6 +179,11 @@ def discard(reason: str | None, execute: bool, **selection: Any) -> None:
             say_preview()
         else:
             say(f"Discarded {store.discard(chosen, reason)} event(s). The audit log has them.")
+            if left := sum(map(store.has_failed, chosen)):
+                raise RelayError(
+                    f"{left} event(s) are in an outbox that cannot be used, and may be left.",
+                    fix="Run `relay doctor`, and then this again.",
+                )
 
 
 def _filtered(selection: dict[str, Any]) -> bool:

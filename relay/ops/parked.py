@@ -6,7 +6,7 @@ A retry only makes the hold due. A running daemon then tries the event.
 import codecs
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -16,6 +16,7 @@ from typing import Any, Literal
 from psycopg.types.json import Jsonb
 
 from relay.config import Settings, limits
+from relay.config.patterns import matches
 from relay.errors import BadEvent, RegistryUnavailable, RelayError
 from relay.errors.causes import cause_of
 from relay.errors.text import one_line
@@ -99,13 +100,17 @@ class Entry:
 
 
 class Parked:
-    """The parked and held events of one database. Each statement acts on a group of them."""
+    """The parked and held events of one database. Each statement acts on a group of them.
+
+    One of many outboxes that cannot be read or changed stops no other. It is noted in `failures`, and then left alone.
+    """
 
     def __init__(self, conn: Connection, settings: Settings) -> None:
         require_migrated(conn, settings.database)
         self._conn, self._settings = conn, settings
         self._queries = Queries("ops/parked", schema=schema_of(settings.database))
         self._opened: dict[str, tuple[Store, HeldEvents]] = {}
+        self.failures = OutboxFailures()
         # A lane or a hold is free again within one batch, unless its holder is frozen.
         self._begin = opening(
             settings.database.timeout, lock=settings.database.timeout * 0.8, index_plans=True
@@ -119,6 +124,7 @@ class Parked:
         outbox: bool = False,
         topic: str | None = None,
         error: str | None = None,
+        only_outboxes: Sequence[str] = (),
     ) -> list[Entry]:
         """Lists the events that match. With neither `sink` nor `outbox`, looks in both."""
         conn, filters = self._conn, {"ids": list(ids) or None, "aggregate": aggregate}
@@ -126,23 +132,26 @@ class Parked:
         if outbox or sink is None:
             is_shown = outbox_filter(conn, self._settings)
             for (name,) in conn.run(self._queries["outboxes_with_holds"]).fetchall():
-                rows += self._of_outbox(name, list(ids) or None, aggregate) if is_shown(name) else []
+                if is_shown(name) and name in (only_outboxes or [name]):
+                    rows += self._of_outbox(name, list(ids) or None, aggregate)
         if sink is not None or not outbox:
             with conn.atomic(self._begin):
                 rows += conn.run(self._queries["of_sinks"], **filters, sink=sink)
         entries = [Entry(*row, among_many=bool(self._settings.outbox.tables)) for row in rows]
         if topic is not None:
-            entries = [entry for entry in entries if entry.topic == topic]
+            entries = [entry for entry in entries if entry.topic == topic or matches(topic, entry.topic)]
         return entries if error is None else _with_error(entries, error)
 
     def contents(self, entries: Sequence[Entry]) -> dict[Entry, Content]:
         """The whole events, without those that have left since they were found."""
         found: dict[Entry, Content] = {}
         for group in self._own_groups(entries):
+            if group[0].side == "outbox":
+                if not self.has_failed(group[0]):
+                    with self._contained(group[0].side, group[0].name), self._conn.atomic(self._begin):
+                        found |= self._read(group)
+                continue
             with self._conn.atomic(self._begin):
-                if group[0].side == "outbox":
-                    found |= self._read(group)
-                    continue
                 records = self._records(group)
             for entry, record in records.items():  # outside the transaction, since it may fetch a schema
                 found[entry] = _record_content(record) | self._decoded(entry, _as_retried(record))
@@ -183,6 +192,8 @@ class Parked:
     def correct(self, entry: Entry, payload: bytes) -> bool:
         """Replaces the payload and asks for a retry. Returns False if the event has left since it was found."""
         [group] = self._own_groups([entry])
+        if self.has_failed(entry):
+            raise self.failures.errors[entry.name]
         if len(payload) > limits.EVENT_BYTES:
             raise RelayError(f"The payload is longer than the limit of {limits.EVENT_BYTES:,} bytes.")
         if entry.side == "sink":
@@ -200,12 +211,27 @@ class Parked:
         """Moves the events to the audit log. Returns how many still existed."""
         count = 0
         for group in self._own_groups(entries):
-            with self._conn.atomic(self._begin):
-                if contents := self._lock_and_read(group):
-                    self._audit("discard", contents, [reason or entry.error for entry in contents])
-                    self._discard(list(contents))
-            count += len(contents)
+            if self.has_failed(group[0]):
+                continue
+            with self._contained(group[0].side, group[0].name):
+                with self._conn.atomic(self._begin):
+                    if contents := self._lock_and_read(group):
+                        self._audit("discard", contents, [reason or entry.error for entry in contents])
+                        self._discard(list(contents))
+                count += len(contents)
         return count
+
+    def has_failed(self, entry: Entry) -> bool:
+        """Whether the event is in an outbox that is among the `failures`."""
+        return entry.side == "outbox" and entry.name in self.failures.errors
+
+    def outbox_names(self) -> list[str]:
+        """Every outbox of the database, whether the settings describe it or not."""
+        return [name for (name,) in self._conn.run(self._queries["outboxes"])]
+
+    def _contained(self, side: str, name: str) -> AbstractContextManager[None]:
+        is_one_of_many = side == "outbox" and self._settings.outbox.is_many
+        return self.failures.noting(name, self._conn) if is_one_of_many else nullcontext()
 
     def _ask_for_retry(self, group: list[Entry]) -> int:
         if group[0].side == "sink":
@@ -285,12 +311,13 @@ class Parked:
 
     def _own_groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         """Groups the events for transactions. Raises if one is in an outbox that the settings do not describe."""
-        for name in {entry.name for entry in entries if entry.side == "outbox"}:
+        for name in {e.name for e in entries if e.side == "outbox" and not self.has_failed(e)}:
             if name not in self._described:
                 raise RelayError(
                     f"This event is in {name}.", fix="Run the command with that publisher's settings."
                 )
-            self._open(name)
+            with self._contained("outbox", name):
+                self._open(name)
         return _groups(entries)
 
     def _open(self, outbox: str) -> HeldEvents:
@@ -302,10 +329,10 @@ class Parked:
 
     def _of_outbox(self, name: str, ids: list[str] | None, aggregate: str | None) -> list[Any]:
         """If the table cannot be read, its holds still say which events are parked."""
-        conn, is_one_of_many = self._conn, self._settings.outbox.is_many
+        conn = self._conn
         if name in self._described:
-            with OutboxFailures().noting(name, conn) if is_one_of_many else nullcontext():
-                if is_one_of_many:
+            with self._contained("outbox", name):
+                if self._settings.outbox.is_many:
                     require_unlocked(conn, self._settings, self._described[name])
                 events = self._open(name)
                 with conn.atomic(self._begin):

@@ -20,9 +20,13 @@ WHERE (NOT h.for_calls OR h.error IS NOT NULL)
   AND (%(aggregate)s::text IS NULL OR e.aggregate_id = %(aggregate)s)
 ORDER BY h.sink, e.head, e.id;
 
+-- name: outboxes
+SELECT outbox FROM {schema}.outboxes;
+
 -- name: outboxes_with_holds
 SELECT outbox FROM {schema}.outboxes b
-WHERE EXISTS (SELECT FROM {schema}.outbox_holds h WHERE h.outbox = b.outbox AND state = 'parked');
+WHERE EXISTS (SELECT FROM {schema}.outbox_holds h WHERE h.outbox = b.outbox AND state = 'parked')
+ORDER BY outbox;
 
 -- name: heads_of_outbox
 -- Lists only the parked events, for an outbox whose held rows cannot be read without its settings.

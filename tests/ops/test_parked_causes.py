@@ -99,6 +99,7 @@ def test_error_is_plain_text_and_combines_with_the_other_selectors(database, par
     assert blocked("--error", "order-2") == ["a2"]
     assert blocked("--error", "sku", "--topic", "orders") == ["c1"]
     assert blocked("--error", "sku", "--sink", "billing", "--aggregate", "b2") == ["b2"]
+    assert blocked("--topic", "ref*") == ["b1", "b2"]
     assert blocked("--error", "Key%") == blocked("--error", "Key.*") == blocked("--topic", "order") == []
     assert "once it is fixed" not in parked("list", "--error", "order-").stdout  # the cause may have others
     assert "--error is empty" in parked("discard", "--error", " ", "--execute", expect=1).stderr
@@ -122,6 +123,7 @@ def test_the_outbox_has_causes_in_its_log_and_its_listing(relay, database, topic
     options = {"database": database, "settings": {"outbox": {"topic": topic}, "retry": {"attempts": 1}}}
     named = [line["error"] for line in relay.run("publish", "--drain", expect=3, **options).logs("new_cause")]
     assert sorted("max.message.bytes" in error for error in named) == [False, True]
+    assert any(error.startswith("'not legal' is not a legal topic") for error in named)
     causes = re.findall(r"^ +(\d+)  (.*)", relay.run("parked", "list", **options).stdout, re.MULTILINE)
     assert [count for count, _ in causes] == ["40", "3"]
     assert "40 event(s)" in relay.run("parked", "retry", "--topic", "not legal", **options).stdout
