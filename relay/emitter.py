@@ -17,7 +17,7 @@ from relay.postgres.queries import Queries, compose
 
 _BINARY = (bytes, bytearray, memoryview)
 _SENT_AS_IT_IS = (type(None), Jsonb, *_BINARY)
-_UNDEFINED_FUNCTION = "42883"
+_UNDEFINED_FUNCTION, _UNDEFINED_SCHEMA = "42883", "3F000"
 
 
 def emit(
@@ -119,7 +119,8 @@ async def emit_at_async(
 def cancel_scheduled(conn: Any, schedule_key: str, *, function: str = "relay.cancel_scheduled") -> bool:
     """Removes the waiting event with this key. True means that it is never sent, if `conn`'s transaction commits."""
     borrowed = borrow(conn, "Use `await cancel_scheduled_async(...)`.")
-    [(cancelled,)] = borrowed.fetch(_call("call_cancel", function), {"schedule_key": schedule_key})
+    with _statement("call_cancel", function) as call:
+        [(cancelled,)] = borrowed.fetch(call, {"schedule_key": schedule_key})
     return bool(cancelled)
 
 
@@ -128,25 +129,33 @@ async def cancel_scheduled_async(
 ) -> bool:
     """`cancel_scheduled` for an asynchronous connection or session."""
     borrowed = borrow_async(conn, "Use `cancel_scheduled(...)`.")
-    [(cancelled,)] = await borrowed.fetch(_call("call_cancel", function), {"schedule_key": schedule_key})
+    with _statement("call_cancel", function) as call:
+        [(cancelled,)] = await borrowed.fetch(call, {"schedule_key": schedule_key})
     return bool(cancelled)
 
 
 @contextmanager
-def _statement(query: str, function: str, payload: Any) -> Iterator[bytes]:
+def _statement(query: str, function: str, payload: Any = None) -> Iterator[bytes]:
+    """Yields the call of an SQL function, and says what to do if the database lacks it."""
     is_binary = isinstance(payload, _BINARY)
     try:
         yield _call(query, function, is_binary)
     except Exception as error:
-        if not (is_binary and (found := server_error(error)) and found[0] == _UNDEFINED_FUNCTION):
-            raise
-        raise TypeError(
-            f"{function} takes no bytes. That needs an outbox whose payload column is bytea, and `relay migrate`"
-        ) from error
+        state, _ = server_error(error) or ("", "")
+        if is_binary and state == _UNDEFINED_FUNCTION:
+            raise TypeError(
+                f"{function} takes no bytes. That needs an outbox whose payload column is bytea, and `relay migrate`"
+            ) from error
+        if state in (_UNDEFINED_FUNCTION, _UNDEFINED_SCHEMA):
+            error.add_note(
+                f"If {function} is missing, run `relay migrate` or relay.schema.upgrade(). "
+                "With another database.schema, pass its name as function=."
+            )
+        raise
 
 
 @cache
-def _call(query: str, function: str, is_binary: bool = False) -> bytes:
+def _call(query: str, function: str, is_binary: bool) -> bytes:
     name, payload = sql.Identifier(*function.rsplit(".", 1)), compose("bytea" if is_binary else "text::jsonb")
     return Queries("outbox/emit", function=name, payload=payload)[query]
 

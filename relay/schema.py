@@ -1,17 +1,22 @@
 """Installs and upgrades the relay's schema from Alembic or Django. It imports neither."""
 
 import re
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from relay.errors import RelayError
+from relay.config import Settings
+from relay.errors import ConfigError, RelayError
 from relay.inbox.setup import INBOX_COLUMNS
 from relay.ops.given_settings import GivenSettings, load_given
 from relay.ops.migrate import carry_out_in_transaction
-from relay.ops.tables import relay_tables
+from relay.ops.tables import partitions_of, relay_tables
+from relay.outbox.store.dispatch import FunctionNames, namesake_warnings
 from relay.outbox.store.mapping import ORDER_COLUMN
 from relay.postgres.borrowed import borrow
+from relay.postgres.catalog import find_table, qualify
+from relay.postgres.connection import Connection
 from relay.postgres.stand_in import stand_in
 
 __all__ = ["autogenerate_filters", "upgrade"]
@@ -32,9 +37,33 @@ def upgrade(conn: Any, settings: GivenSettings = None, *, block_writes: bool = F
             fix="Skip this call if context.is_offline_mode(), and add the output of "
             "`relay migrate --sql --no-commit` to the script.",
         )
-    return carry_out_in_transaction(
-        stand_in(borrow(conn, _IF_ASYNC)), load_given(settings), block_writes=block_writes
-    )
+    own, loaded = stand_in(borrow(conn, _IF_ASYNC)), load_given(settings)
+    _refuse_an_unnamed_second_outbox(own, loaded)
+    notes = carry_out_in_transaction(own, loaded, block_writes=block_writes)
+    if loaded.outbox.enabled:
+        for danger, _ in namesake_warnings(own, loaded):
+            warnings.warn(danger, RuntimeWarning, stacklevel=2)
+    return notes
+
+
+def _refuse_an_unnamed_second_outbox(conn: Connection, settings: Settings) -> None:
+    """An application's migrations often run without the daemons' file, or once for each tenant's search_path.
+
+    Either would add an outbox that no daemon publishes, or that `emit` does not write to.
+    """
+    outbox = settings.outbox
+    if not outbox.enabled or outbox.model_fields_set & {"table", "tables"}:
+        return
+    if not (registered := sorted(FunctionNames(conn, settings).registered)):
+        return
+    found = find_table(conn, outbox.table, "outbox.table")
+    name = ".".join((found.schema, found.name) if found else qualify(conn, outbox.table, "outbox.table"))
+    if name not in registered:
+        raise ConfigError(
+            f"This database has the outbox {registered[0]}. These settings name none, so they would add {name}.",
+            fix="Pass the daemons' settings. For a schema per tenant they need outbox.tables, and for a second "
+            "outbox, outbox.table.",
+        )
 
 
 def autogenerate_filters(conn: Any, settings: GivenSettings = None) -> dict[str, Callable[..., bool]]:
@@ -52,7 +81,9 @@ def autogenerate_filters(conn: Any, settings: GivenSettings = None) -> dict[str,
     # Not before Alembic asks: it never commits a transaction that was already open when it was configured.
     @cache
     def kinds() -> dict[tuple[str | None, str], str]:
-        tables = relay_tables(stand_in(borrow(conn, _IF_ASYNC)), loaded.database)
+        own = stand_in(borrow(conn, _IF_ASYNC))
+        tables = relay_tables(own, loaded.database)
+        tables += partitions_of(own, tables)
         found: dict[tuple[str | None, str], str] = {(t.schema, t.name): t.kind for t in tables}
         return found | {(None, t.name): t.kind for t in tables if t.is_on_search_path}
 

@@ -29,3 +29,13 @@ def relay_tables(conn: Connection, settings: DatabaseSettings) -> list[RelayTabl
     queries = Queries("postgres/schema", outboxes=names if applied_versions(conn, settings) else sql.NULL)
     rows = conn.run(queries["relay_tables"], schema=settings.schema_name, own=" ".join(created_tables()))
     return [RelayTable(*row) for row in rows]
+
+
+def partitions_of(conn: Connection, tables: list[RelayTable]) -> list[RelayTable]:
+    """The partitions of these tables at every level, each of its table's kind."""
+    kinds = {(table.schema, table.name): table.kind for table in tables}
+    return [
+        RelayTable(schema, name, kind, is_visible)
+        for root_schema, root, schema, name, is_visible in conn.run(Queries("postgres/schema")["partitions"])
+        if (kind := kinds.get((root_schema, root)))
+    ]

@@ -172,12 +172,13 @@ class _SqlAlchemy(Borrowed):
     def fetch(self, query: bytes, values: Values | None = None) -> Rows:
         conn = self._connection()
         _require_postgresql(conn.dialect.name)
+        options = {"stream_results": False, "no_parameters": values is None}  # a cursor cannot hold an INSERT
         if values is None:
-            result = conn.exec_driver_sql(query.decode(), execution_options={"no_parameters": True})
+            result = conn.exec_driver_sql(query.decode(), execution_options=options)
         else:
             # pg8000 takes both styles, but leaves a %% inside quotes doubled.
             numbered = conn.dialect.paramstyle == "numeric_dollar" or conn.dialect.driver == "pg8000"
-            result = conn.exec_driver_sql(*_positional(query, values, numbered=numbered))
+            result = conn.exec_driver_sql(*_positional(query, values, numbered=numbered), options)
         return [tuple(row) for row in result] if result.returns_rows else []
 
     def transaction(self) -> AbstractContextManager[object]:
@@ -287,6 +288,12 @@ def _recognise(conn: Any) -> Borrowed | AsyncBorrowed:
     if _is_a(conn, "django.utils.connection.ConnectionProxy") and hasattr(conn, "vendor"):
         return _Django(conn)
     if _is_a(conn, "sqlalchemy.pool.PoolProxiedConnection"):
+        # SQLAlchemy sends asyncpg's BEGIN with its own first statement, so ours could commit by itself before that.
+        if _is_a(conn.driver_connection, "asyncpg.Connection"):
+            raise TypeError(
+                "A raw asyncpg connection may be outside SQLAlchemy's transaction. "
+                "Pass the AsyncConnection or AsyncSession."
+            )
         return _recognise(conn.driver_connection)
     for name, advice in _NO_TRANSACTION.items():
         if _is_a(conn, name):

@@ -1,5 +1,6 @@
 """Turns a test's connection or session into the one that the relay's own code runs on."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -48,6 +49,7 @@ class _SharedConnection(Connection):
 
 
 def _connect(url: str) -> "closing[Connection]":
+    url = re.sub(r"^postgresql\+\w+:", "postgresql:", url)  # SQLAlchemy's names its driver
     return closing(connect(DatabaseSettings.model_validate({"url": url}), no_timeout=True))
 
 

@@ -25,7 +25,7 @@ class OutboxReader:
 
     def __init__(self, conn: Connection, settings: Settings) -> None:
         require_migrated(conn, settings.database)
-        settings = _of_one_outbox(conn, settings)
+        settings = of_one_outbox(conn, settings)
         mapping = map_outbox(conn, settings)
         self._conn, self.name = conn, mapping.name
         self._queries = Queries(
@@ -54,12 +54,12 @@ class OutboxReader:
         for _, stop in refused:
             raise RelayError(f"The publisher would park row {row.order} of {self.name}: {stop.error}.")
         [[record]] = queues.values()
-        headers = [*(record.headers or fill_standard_headers({}, row)).items()]
+        headers = [*(record.headers or fill_standard_headers(dict(self._encoder.fixed_headers), row)).items()]
         read = self._reader.read(row.topic.decode(), 0, row.order, 0, record.key, record.value, headers)
         return Event(*(getattr(read, field.name) for field in fields(Event) if field.init))
 
 
-def _of_one_outbox(conn: Connection, settings: Settings) -> Settings:
+def of_one_outbox(conn: Connection, settings: Settings) -> Settings:
     """Of those that `outbox.tables` matches, the one that `emit` would write to."""
     if not settings.outbox.is_many:
         return settings

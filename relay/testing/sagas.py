@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from relay.config import Settings
 from relay.errors import RelayError
 from relay.event import Event
-from relay.inbox.handlers.python import PythonHandler
 from relay.postgres.connection import Connection, opening
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
 from relay.saga.contract import AGGREGATE_TYPE
 from relay.saga.orchestrator import Orchestrator
 from relay.saga.store import Instance
-from relay.testing.outbox import OutboxReader
+from relay.testing.handlers import handler_of
+from relay.testing.outbox import OutboxReader, of_one_outbox
 from relay.testing.results import SagaEnd
 from relay.testing.sink import SinkWithoutKafka
 
@@ -28,6 +28,7 @@ def run_to_its_end(
     participants: Mapping[str, Callable[..., object] | None],
 ) -> SagaEnd:
     """The saga's timer fires only when no command or reply is left to deliver."""
+    settings = of_one_outbox(conn, settings)
     orchestrator, key = Orchestrator(settings, _REPLIES), {"saga": saga, "saga_id": saga_id}
     sinks = {_REPLIES: SinkWithoutKafka(conn, settings, f"saga:{_REPLIES}", orchestrator)}
 
@@ -43,7 +44,7 @@ def run_to_its_end(
                 fix="Give its handler, or None for one that never answers.",
             )
         if handler := participants[topic]:
-            sinks[topic] = SinkWithoutKafka(conn, settings, f"saga:{topic}", PythonHandler(handler))
+            sinks[topic] = SinkWithoutKafka(conn, settings, f"saga:{topic}", handler_of(handler))
 
     outbox = OutboxReader(conn, settings)
     make_due = Queries("testing", schema=schema_of(settings.database))["make_saga_due"]

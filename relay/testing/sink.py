@@ -1,8 +1,6 @@
 """Runs a sink's own transactions on events that a test gives it, in place of Kafka's records."""
 
-import re
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from relay.config import Settings, SinkSettings
 from relay.errors import ConfigError
@@ -20,6 +18,7 @@ from relay.ops.parked import Parked
 from relay.postgres.connection import Connection
 from relay.postgres.migrations import schema_of
 from relay.postgres.queries import Queries
+from relay.testing.handlers import Interruptible, handler_of, sink_name
 from relay.testing.results import Delivered
 
 
@@ -96,8 +95,8 @@ def sink_for(
 ) -> SinkWithoutKafka:
     """The sink that runs a function, or the one in the settings that `handler` names."""
     if not isinstance(handler, str):
-        wrapped = PythonHandler(handler, takes_batch=takes_batch)
-        return SinkWithoutKafka(conn, settings, name or _sink_name(handler), wrapped)
+        wrapped = handler_of(handler, takes_batch=takes_batch)
+        return SinkWithoutKafka(conn, settings, name or sink_name(handler), wrapped)
     own = settings.sinks.get(handler)
     if own is None:
         known = (
@@ -106,7 +105,10 @@ def sink_for(
         raise ConfigError(f"The settings have no sink {handler!r}.", fix=known)
     if own.sagas:
         raise ConfigError(f"Sink {handler} is the orchestrator of sagas.", fix="Use run_saga().")
-    return SinkWithoutKafka(conn, settings, handler, build_handler(_with_sink(settings, handler), handler))
+    built = build_handler(_with_sink(settings, handler), handler)
+    return SinkWithoutKafka(
+        conn, settings, handler, Interruptible(built) if isinstance(built, PythonHandler) else built
+    )
 
 
 def _with_sink(settings: Settings, name: str) -> Settings:
@@ -120,13 +122,6 @@ def _with_sink(settings: Settings, name: str) -> Settings:
     wire_format = "json" if load_format(own.format).is_json else "bytes"
     decoded = own.model_copy(update={"format": wire_format, "decode_types": False, "start": "latest"})
     return settings.model_copy(update={"sinks": {name: decoded}})
-
-
-def _sink_name(function: Callable[..., object]) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return re.sub(r"[^\w.:-]", "", f"{named.__module__}:{named.__qualname__}")[-200:]
 
 
 def _never() -> bool:

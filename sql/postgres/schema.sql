@@ -60,6 +60,12 @@ END) AS found(kind)
 WHERE c.relkind IN ('r', 'p') AND kind IS NOT NULL
 ORDER BY 1, 2;
 
+-- name: partitions
+SELECT rn.nspname::text, r.relname::text, n.nspname::text, c.relname::text, pg_table_is_visible(c.oid)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+     pg_class r JOIN pg_namespace rn ON rn.oid = r.relnamespace
+WHERE c.relispartition AND c.relkind IN ('r', 'p') AND r.oid = pg_partition_root(c.oid);
+
 -- name: outbox_names
 SELECT outbox FROM {schema}.outboxes;
 

@@ -298,6 +298,27 @@ def test_an_engines_raw_connection_is_taken(db, driver):
     assert db.column("SELECT event_id FROM outbox") == [event_id]
 
 
+def test_but_not_asyncpgs_which_would_commit_by_itself(db):
+    with open_client("async_sqlalchemy-core-asyncpg", db.url) as client:
+        client.wait(client.conn.begin())
+        raw = client.wait(client.conn.get_raw_connection())
+        with pytest.raises(TypeError, match="outside SQLAlchemy's transaction"):
+            client.wait(relay.emit_async(raw, "order", 1, "Paid", {}))
+    assert db.column("SELECT event_id FROM outbox") == []
+
+
+@pytest.mark.parametrize("client", ["sqlalchemy-core-psycopg", "sqlalchemy-core-psycopg2"], indirect=True)
+def test_a_connection_that_streams_its_results_is_taken(client):
+    assert SAGA.start(client.conn.execution_options(stream_results=True), 1)
+
+
+@pytest.mark.parametrize("function", ["relay.missing", "missing.cancel_scheduled"])
+@pytest.mark.parametrize("client", ["sqlalchemy-session-psycopg2", "asyncpg-plain"], indirect=True)
+def test_a_missing_function_is_told_to_migrate(client, function):
+    with pytest.raises(Exception, match="run `relay migrate`"):
+        client.call(relay, "cancel_scheduled", "key", function=function)
+
+
 def test_a_call_works_in_psycopgs_pipeline_mode(db):
     conn = db.connect()
     with conn.pipeline():

@@ -110,6 +110,30 @@ def test_an_adopted_table_is_still_compared_with_its_model(empty_database):
     assert {("remove_table", "inbox_events"), ("remove_column", "published_at")} <= unfiltered
 
 
+def test_an_outboxs_partitions_are_hidden_with_it(empty_database):
+    with empty_database.connect() as conn:
+        conn.execute(THEIRS.partition(";")[0] + " PARTITION BY RANGE (id)")
+        conn.execute("CREATE TABLE unused (id int) PARTITION BY RANGE (id)")
+        for table in ("outbox", "unused"):
+            conn.execute(f"CREATE TABLE {table}_1 PARTITION OF {table} DEFAULT")
+        schema.upgrade(conn)
+    assert proposed(empty_database, sa.MetaData()) == {
+        ("remove_table", "unused"),
+        ("remove_table", "unused_1"),
+    }
+
+
+@pytest.mark.parametrize("client", ["sqlalchemy-core-psycopg2"], indirect=True)
+def test_an_upgrade_for_each_tenants_search_path_does_not_pass_in_silence(client):
+    """`emit` would write every tenant's events to the first outbox."""
+    client.execute("CREATE SCHEMA tenant_b; SET LOCAL search_path = tenant_b")
+    with pytest.raises(ConfigError, match=r"has the outbox public\.outbox.* would add tenant_b\.outbox"):
+        schema.upgrade(client.conn)
+    assert schema.upgrade(client.conn, {"outbox": {"enabled": False}})
+    with pytest.warns(RuntimeWarning, match=r"emit\(\) always writes to public\.outbox"):
+        schema.upgrade(client.conn, {"outbox": {"table": "outbox"}})
+
+
 def test_a_schema_that_is_shared_with_the_application_hides_only_the_relays_tables(empty_database):
     settings = {"database": {"schema": "public"}, "outbox": {"table": "events"}, "inbox": {"table": "seen"}}
     with empty_database.connect() as conn:

@@ -2,9 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import psycopg
 import pytest
+from psycopg.types.json import Jsonb
 
 import relay
 from relay import schema
@@ -13,7 +15,7 @@ from relay.idempotency import once
 from relay.saga import Declined, Saga, Step, participant
 from relay.testing import Delivered, clear, deliver, emitted, fire_scheduled, make_event, run_saga
 from tests.inbox.handlers.manual import block
-from tests.support.clients import SYNCHRONOUS, open_client
+from tests.support.clients import SYNCHRONOUS, open_client, sqlalchemy_url
 
 EFFECTS = "SELECT what FROM effects ORDER BY n"
 ON_PSYCOPG2 = [name for name in SYNCHRONOUS if "psycopg2" in name]
@@ -52,6 +54,23 @@ def test_a_made_event_is_like_an_emitted_one(db):
         assert getattr(made, name) == getattr(real, name)
     assert made.headers.keys() == real.headers.keys()
     assert type(real) is type(made) is relay.Event
+
+
+def test_a_made_event_takes_the_values_that_emit_takes(db):
+    conn, payload = db.connect(), Jsonb(0, lambda _: "1.10")
+    given = {"event_id": 0, "headers": {"n": 1, "yes": True, "total": Decimal("1.50"), "none": None}}
+    relay.emit(conn, "order", 7, "Paid", payload, **given)
+    [real], made = emitted(conn), make_event(payload, **given)
+    assert (made.id, made.raw) == (real.id, real.raw) == ("0", b"1.10")
+    assert [made.headers[name] for name in given["headers"]] == [
+        real.headers[name] for name in given["headers"]
+    ]
+    assert make_event(bytearray(b"\xff")).raw == b"\xff"
+
+
+def test_sqlalchemys_url_is_taken(db):
+    event_id = relay.emit(db.connect(autocommit=True), "order", 1, "Paid", {})
+    assert [event.id for event in emitted(sqlalchemy_url(db.url, "asyncpg"))] == [event_id]
 
 
 def test_made_events_differ_unless_told_otherwise():
@@ -155,7 +174,7 @@ def test_repeats_are_dropped_and_a_failure_holds_only_its_aggregate(conn):
     first = deliver(record, events("a1", "b1", "a2", "a1", "a3", "b2", a2={"bad": True}), conn)
     assert (first.applied, first.duplicates, first.held) == (["a1", "b1", "b2"], 1, ["a3"])
     assert list(first.parked) == ["a2"]
-    assert first.parked["a2"].startswith("ValueError: no such product")
+    assert first.parked["a2"].startswith("ValueError: no such product (at test_testing.py:")
 
     second = deliver(record, events("b2", "a4", "b3"), conn)
     assert second == Delivered(["b3"], 1, first.parked, {}, ["a3", "a4"])
@@ -177,6 +196,32 @@ def test_each_function_is_a_sink_of_its_own(conn):
     deliver(record, event, conn)
     deliver(lambda batch, conn: seen.append([e.id for e in batch]), [event, *events("b1")], conn, batch=True)
     assert seen == [["a1", "b1"]]
+
+
+def test_so_are_functions_that_share_a_name(db):
+    conn, seen, [event] = db.connect(), [], events("a1")
+
+    def note(what, event, conn):
+        seen.append(what)
+
+    closures = [lambda event, conn, what=what: seen.append(what) for what in "ab"]
+    for handler in 2 * [*closures, partial(note, "c"), partial(note, "d")]:
+        deliver(handler, event, conn)
+    assert seen == list("abcd")
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, pytest.fail.Exception])
+def test_what_ends_a_test_is_not_parked(conn, interruption):
+    def handler(event, conn):
+        record(event, conn)
+        raise interruption("stop")
+
+    with pytest.raises(interruption):
+        deliver(handler, events("a1"), conn, sink="s")
+    assert deliver(record, events("a1"), conn, sink="s") == Delivered(["a1"], 0, {}, {}, [])
+    assert effects(conn) == ["a1"]
+    with pytest.raises(TypeError, match="a handler is a function"):
+        deliver(None, events("b1"), conn)
 
 
 @pytest.mark.parametrize(
