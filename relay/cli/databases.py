@@ -52,9 +52,10 @@ def all_databases(others: Sequence[str]) -> Iterator[list[RelayDatabase]]:
     own = main.settings.database
     databases = [main] if own.url or own.url_file or not others else []
     databases += map(_other_database, others)
-    if (chosen := main.settings.chosen_outbox) and not main.settings.outbox.tables:
-        for db in databases:  # the tenants' settings came by --with
-            db.settings = db.settings.choosing(chosen if db.settings.outbox.tables or not others else None)
+    if chosen := main.settings.chosen_outbox:  # the tenants' settings may have come by --with
+        meant = next((db for db in databases if db.settings.outbox.tables), databases[0])
+        for db in databases:
+            db.settings = db.settings.choosing(chosen if db is meant else None)
     names = [db.name for db in databases]
     for number, db in enumerate(databases, 1):
         if names.count(db.name) > 1:

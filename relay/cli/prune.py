@@ -69,7 +69,7 @@ def prune(
     with closing(RelayDatabase(load_settings())) as db:
         failed: list[Unreachable] = []
         pruners = _pruners(db, outbox, sinks, sagas, older_than, failed)
-        outcomes = [_prune(pruner, dry_run) for pruner in pruners]
+        outcomes = [_prune(db, pruner, dry_run) for pruner in pruners]
         outcomes += [_PruneResult(each.server, None, stopped=each.error) for each in failed]
         if not chosen and (keys := IdempotencyKeyPruner(db)).allowed():
             outcomes.append(_PruneResult(keys.name, None, keys.count() if dry_run else _expire(keys)))
@@ -84,7 +84,7 @@ def prune(
             for o in outcomes
         ]
         say_table(["What", "Retention", "Would delete" if dry_run else "Deleted", "Stopped because"], rows)
-        if not pruners:
+        if not (pruners or failed or db.settings.outbox.retention):
             say("No outbox.retention or sinks.NAME.retention is set, so events and dedup records are kept.")
     if any(outcome.stopped for outcome in outcomes):
         exit_for_attention()
@@ -113,7 +113,7 @@ def _pruners(
 
     pruners: list[Pruner] = []
     if outbox or (everything and settings.outbox.enabled and settings.outbox.retention):
-        if not db.tenants and (settings.outbox.is_many or db.outbox is None):
+        if (outbox and not db.tenants) if settings.outbox.is_many else db.outbox is None:
             raise RelayError(f"These settings describe no outbox in {db.name}.")
         kept = retention(settings.outbox.retention, "outbox")
         read_each_outbox(db, failed, lambda store: pruners.append(OutboxPruner(db, store, kept)))
@@ -128,8 +128,19 @@ def _pruners(
     return pruners
 
 
-def _prune(pruner: Pruner, dry_run: bool) -> _PruneResult:
+def _prune(db: RelayDatabase, pruner: Pruner, dry_run: bool) -> _PruneResult:
+    """One of many outboxes that fails stops no other."""
     outcome = _PruneResult(pruner.name, pruner.retention)
+    try:
+        _sweep_all(pruner, outcome, dry_run)
+    except psycopg.Error as error:
+        if db.conn.closed or not (db.settings.outbox.is_many and isinstance(pruner, OutboxPruner)):
+            raise
+        outcome.stopped = describe(error)
+    return outcome
+
+
+def _sweep_all(pruner: Pruner, outcome: _PruneResult, dry_run: bool) -> None:
     ranges = pruner.extent().ranges
     with progress() as bar:
         for first in bar.track(ranges, description=escape(pruner.name)):
@@ -142,7 +153,6 @@ def _prune(pruner: Pruner, dry_run: bool) -> _PruneResult:
             except (SinkBehind, Unavailable) as why:
                 outcome.stopped = str(why) if isinstance(why, SinkBehind) else describe(why)
                 break
-    return outcome
 
 
 def _retry_while_behind(sweep: Callable[[], SweepResult]) -> SweepResult:

@@ -117,11 +117,22 @@ def _parts(now: Status, found: list[StatusFinding]) -> Iterator[RenderableType]:
         yield Text(printable(f"The backlog of {name} is not shown. Use its publisher's settings to see it."))
     if not found:
         yield Text("Nothing needs attention.", style="green")
-    for finding in found[:_SHOWN]:
+    for finding in _some_of_each_kind(found):
         yield Text.assemble((printable(f"{finding.subject}: "), "bold red"), printable(finding.why))
         yield Text(printable(f"  {finding.fix}"), style="cyan")
     if len(found) > _SHOWN:
         yield Text(f"And {len(found) - _SHOWN} more. --json lists them all.")
+
+
+def _some_of_each_kind(found: list[StatusFinding]) -> list[StatusFinding]:
+    """Those that are printed, in their order. One fault of hundreds of outboxes must not hide another."""
+    seen: Counter[tuple[str, str]] = Counter()
+    ranked = []
+    for place, finding in enumerate(found):
+        kind = finding.kind, finding.subject.partition(" ")[0]
+        seen[kind] += 1
+        ranked.append((seen[kind], place))
+    return [found[place] for place in sorted(place for _, place in sorted(ranked)[:_SHOWN])]
 
 
 def _tables(now: Status) -> Iterator[RenderableType]:

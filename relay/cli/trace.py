@@ -64,18 +64,20 @@ def trace(
 def _report(found: Trace) -> None:
     sinks = list(dict.fromkeys(status.where for event in found.events for status in event.sinks))
     written = [event for event in found.events if not event.due]
-    for topic, aggregate in dict.fromkeys((event.topic, event.aggregate_id) for event in written):
-        events = [e for e in written if (e.topic, e.aggregate_id) == (topic, aggregate)]
+    for title in dict.fromkeys(map(_title, written)):
+        events = [event for event in written if _title(event) == title]
         rows = [_row(event, sinks) for event in events]
         headings = ["Sequence", "Event", "Type", "Created", "Outbox", "Partition@offset", *sinks]
-        say_table(headings, rows, f"{aggregate or 'No aggregate'} in {topic}")
+        say_table(headings, rows, title)
         for event in events:
             if event.decoded:
                 say(" ".join(f"{event.event_id}: {event.decoded}".splitlines()))
         say("")
-    if waiting := [event for event in found.events if event.due]:
+    for table in dict.fromkeys(event.table for event in found.events if event.due):
+        waiting = [event for event in found.events if event.due and event.table == table]
         rows = [[e.due, e.event_id, e.event_type, e.aggregate_id, _state(e.outbox, e)] for e in waiting]
-        say_table(["Due", "Event", "Type", "Aggregate", "State"], rows, "Scheduled")
+        title = f"Scheduled for {table}" if table else "Scheduled"
+        say_table(["Due", "Event", "Type", "Aggregate", "State"], rows, title)
         say("")
     if not found.events:
         say(f"No event or aggregate {found.term} was found. Name other databases with --with.")
@@ -91,6 +93,11 @@ def _report(found: Trace) -> None:
     for note in found.notes:
         say(note)
     say_unreachable(found.unreached)
+
+
+def _title(event: TracedEvent) -> str:
+    source = f" of {event.table}" if event.table else ""
+    return f"{event.aggregate_id or 'No aggregate'}{source} in {event.topic}"
 
 
 def _row(event: TracedEvent, sinks: list[str]) -> list[object]:

@@ -20,7 +20,7 @@ def publishing_services(settings: Settings, cluster: Cluster, *, drain: bool) ->
             WatchService(settings, drain=drain),
             ScheduledService(settings),
         ]
-    chores = [Chore(UnseenRowsLoop)]
+    chores = [Chore(partial(UnseenRowsLoop, drain=drain))]
     if kept := settings.outbox.retention:
         chores.append(Chore(partial(tenant_pruning, retention=kept), is_constant=True))
     tenants = TenantsService(settings, cluster, chores, lambda own, link: UnseenRowsLoop(own, link).look())

@@ -67,6 +67,16 @@ class RelayDatabase(LazyDatabase):
             return []
         return [TenantDatabase(self, table) for table in find_outboxes(self.conn, self.settings)]
 
+    def chosen_tenant(self) -> str | None:
+        """The full name of the one of `outbox.tables` that --outbox names."""
+        return self.tenants[0].table.name if self.settings.chosen_outbox and self.tenants else None
+
+    def unchosen(self) -> "RelayDatabase":
+        """The same database and connection, without the choice of --outbox."""
+        whole = RelayDatabase(self.settings.choosing(None), self._prefix)
+        whole.conn = self.conn
+        return whole
+
     def refresh_tenants(self) -> None:
         vars(self).pop("tenants", None)
 

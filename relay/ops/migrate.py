@@ -11,7 +11,7 @@ from relay.ops.outbox_failures import OutboxFailures
 from relay.outbox.store import open_store
 from relay.outbox.store.dispatch import namesake_warnings
 from relay.outbox.store.setup import TenantSteps, outbox_steps
-from relay.outbox.store.tables import find_outboxes
+from relay.outbox.store.tables import find_outboxes, numbered_ids_warning
 from relay.postgres.connection import Connection, connect
 from relay.postgres.migrations import MigrationStep, migration_lock, migration_steps, take_migration_lock
 from relay.postgres.queries import Queries
@@ -28,6 +28,8 @@ def plan(conn: Connection | None, settings: Settings) -> list[MigrationStep]:
         tenants = TenantSteps(conn, settings)
         outbox = [*tenants.shared, *(step for table in tenants.tables for step in tenants.of(table))]
     elif settings.outbox.enabled:
+        if conn and settings.chosen_outbox:
+            find_outboxes(conn, settings)  # raises if that is another one
         outbox = outbox_steps(conn, settings)
     return [*migration_steps(conn, settings.database), *outbox, *inbox_steps(conn, settings)]
 
@@ -73,6 +75,7 @@ def warnings(settings: Settings) -> list[str]:
         found = [warning for warning, _ in namesake_warnings(conn, settings)]
         if settings.outbox.is_many and not find_outboxes(conn, settings):
             found.append(f"No table matches {settings.outbox.label} yet. Create a schema, and migrate again.")
+        found += filter(None, [numbered_ids_warning(conn, settings)])
         return found
 
 

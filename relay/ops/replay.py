@@ -6,7 +6,7 @@ leave in outbox order, before any later event that is still unpublished.
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby, islice
 from operator import attrgetter
@@ -47,6 +47,16 @@ def require_found(unfound: set[str]) -> None:
         )
 
 
+def require_in_one_outbox(ids: Sequence[str], plans: Mapping["Replay", Plan]) -> None:
+    """Outboxes that number their events have the same ids."""
+    for id in ids:
+        if (outboxes := [plan.outbox for work, plan in plans.items() if id not in work.unfound])[1:]:
+            raise RelayError(
+                f"{len(outboxes):,} outboxes have an event {id}, such as {outboxes[0]} and {outboxes[1]}.",
+                fix="Choose one with --outbox.",
+            )
+
+
 class Replay:
     """Plans and runs the replay of a selection of rows.
 
@@ -63,7 +73,7 @@ class Replay:
             )
         if (selection.since or selection.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(f"{outbox.name} has no time to choose by.", fix="Set outbox.columns.created_at.")
-        self._db, self._outbox, self._selection = db, outbox, selection
+        self.db, self._outbox, self._selection = db, outbox, selection
         self._history, self.unfound = History(outbox), set(selection.ids)
         self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
@@ -88,7 +98,7 @@ class Replay:
                 plan.sample.append({"sequence": row.order, **shown})
             print(json.dumps(row), file=self._file)
         self.unfound = unfound
-        if not self._db.settings.outbox.tables:  # or another outbox may have them
+        if not self.db.settings.outbox.tables:  # or another outbox may have them
             require_found(unfound)
         if unordered:
             plan.warnings.append(f"{unordered:,} row(s) have no order value, and are left out.")
@@ -122,7 +132,7 @@ class Replay:
 
     def execute(self, plan: Plan, reason: str | None, advance: Callable[[int], None]) -> int:
         """Returns the rows made pending. One that changed since `plan` is left alone."""
-        conn, outbox, database = self._db.conn, self._outbox, self._db.settings.database
+        conn, outbox, database = self.db.conn, self._outbox, self.db.settings.database
         # A lane is free again within one batch, unless its holder is frozen.
         begin = opening(database.timeout, lock=database.timeout * 0.8, index_plans=True)
         detail = {"selection": asdict(self._selection), "events": plan.events, "topics": plan.topics}

@@ -146,7 +146,7 @@ def read_status(db: RelayDatabase, cluster: Cluster, max_age: float) -> Status:
         with noting_unreachable("database", status.unreached):
             _read_holds(db, status, max_age)
             status.other_outboxes = db.outbox_names()
-            status.scheduled = read_schedules(db)
+            status.scheduled = read_schedules(db.unchosen())
             _leave_out_others(db, status)
     if not status.unreached:
         with noting_unreachable("outbox", status.unreached):

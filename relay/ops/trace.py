@@ -37,6 +37,11 @@ from relay.outbox.store.history import History, Search, TracedRow
 
 _MOST_POSITIONS = 20
 _LONGEST_PAYLOAD = 2000
+_NO_TIME = datetime.min.replace(tzinfo=UTC)
+_SHARED_IDS = (
+    "Several outboxes have an event with the same id, and only the first is shown: choose one with --outbox. "
+    "A sink that reads them all applies only one."
+)
 
 
 @dataclass
@@ -90,6 +95,7 @@ class Tracer:
         trace, waiting = self._trace, []
         for db in self._databases:
             with noting_unreachable(db.name, trace.unreached):
+                self._chosen = self._chosen or db.chosen_tenant()
                 waiting += self._from_schedule(db)
         if not any(event.event_id == self._term and not event.blockers for event in waiting):
             self._follow()
@@ -98,10 +104,10 @@ class Tracer:
 
     def _from_schedule(self, db: RelayDatabase) -> list[TracedEvent]:
         found: dict[int, ScheduledEvent] = {}
+        whole, outboxes = db.unchosen(), [self._chosen] if self._chosen else []
         for column in ("event_id", "schedule_key", "aggregate_id"):
-            found |= {
-                event.id: event for event in find_scheduled(db, self._limit + 1, {column: [self._term]})
-            }
+            events = find_scheduled(whole, self._limit + 1, {column: [self._term], "outbox": outboxes})
+            found |= {event.id: event for event in events}
         if len(found) > self._limit:
             self._trace.notes.append(f"Only the next {self._limit} scheduled events are shown.")
         soonest = sorted(found.values(), key=lambda event: (event.due, event.id))[: self._limit]
@@ -113,7 +119,7 @@ class Tracer:
             with noting_unreachable(db.name, trace.unreached):
                 self._sinks += [(db, sink) for sink in db.sinks().values()]
                 self._pins |= {topic: count for topic, _, count, _ in db.pins()}
-                read_each_outbox(db, trace.unreached, partial(self._from_outbox, db))
+                self._from_outboxes(db)
         # A sink does not know which outbox an event came from.
         if not (
             self._chosen or any(e.outbox and e.outbox.state == "published" for e in self._events.values())
@@ -124,7 +130,7 @@ class Tracer:
         with noting_unreachable("kafka", trace.unreached):
             self._from_topics()
             self._members = {sink.group: members_of(self._cluster, sink.group) for _, sink in self._sinks}
-        trace.events = sorted(self._events.values(), key=TracedEvent.sort_key)[-self._limit :]
+        trace.events = [event for _, event in self._newest(self._limit)]
         if len(self._events) > self._limit:
             trace.notes.append(f"Only the newest {self._limit} events are shown. --limit shows more.")
         for db, sink in self._sinks:
@@ -133,18 +139,36 @@ class Tracer:
         for event in trace.events:
             self._check_publication(event)
 
-    def _from_outbox(self, db: RelayDatabase, outbox: Store) -> None:
-        self._chosen = outbox.name if db.settings.chosen_outbox else self._chosen
-        if convert := key_converter(db.settings.outbox, outbox.mapping.columns):
+    def _newest(self, count: int) -> list[tuple[str, TracedEvent]]:
+        """In outbox order. The order values of different tenants say nothing of which event is newer."""
+        found = sorted(self._events.items(), key=lambda item: item[1].sort_key())
+        if len({event.table for _, event in found} - {None}) < 2:
+            return found[-count:]
+        by_time = sorted(found, key=lambda item: item[1].created_at or _NO_TIME)
+        return sorted(by_time[-count:], key=lambda item: item[1].sort_key())
+
+    def _from_outboxes(self, db: RelayDatabase) -> None:
+        """Of many, each is first asked for an event id. That takes an index, and an aggregate the whole table."""
+        searches: list[list[Search]] = (
+            [["by_id"], ["by_aggregate"]] if db.tenants[1:] else [["by_id", "by_aggregate"]]
+        )
+        for ways in searches:
+            known = len(self._sources)
+            read_each_outbox(db, self._trace.unreached, partial(self._from_outbox, db, ways), self._chosen)
+            if len(self._sources) > known:
+                return
+
+    def _from_outbox(self, db: RelayDatabase, ways: list[Search], outbox: Store) -> None:
+        if "by_id" in ways and (convert := key_converter(db.settings.outbox, outbox.mapping.columns)):
             self._key_converters.append(convert)
-        history = History(outbox)
+        history, table = History(outbox), outbox.name if db.settings.outbox.tables else None
 
         def rows(how: Search) -> list[TracedRow]:
             with db.bounded(self._seconds):
                 return history.search(how, self._term, self._limit + 1)
 
         try:
-            found = rows("by_id") or rows("by_aggregate")
+            found = next(filter(None, map(rows, ways)), [])
         except psycopg.errors.QueryCanceled:
             self._trace.notes.append(
                 f"Only the unpublished rows of {outbox.name} were searched. Raise --timeout."
@@ -152,18 +176,25 @@ class Tracer:
             found = rows("pending")
         for order, id, kind, aggregate, topic, created_at, state, published_at, hold in found:
             status = EventStatus(db.name, f"outbox {outbox.name}", state, published_at)
-            event = TracedEvent(id or "", kind, aggregate, topic, order, created_at, status)
-            self._events[id or f"\0{order}"], self._sources[id or ""] = event, db
+            event = TracedEvent(id or "", kind, aggregate, topic, order, created_at, status, table=table)
+            key = id or f"\0{table} {order}"
+            if table and (other := self._events.get(key)) and other.table not in (None, table):
+                if _SHARED_IDS not in self._trace.notes:
+                    self._trace.notes.append(_SHARED_IDS)
+                continue
+            self._events[key], self._sources[id or ""] = event, db
             if hold:
                 _hold_in_outbox(db, event, status, *hold)
             elif state == "pending":
                 why = "it is not published yet, and nothing holds it. Does a publisher run?"
                 event.blockers.append(Blocker(status.where, why, db.command("publish")))
+        if "by_id" not in ways:  # the rest was done with that search
+            return
         with db.bounded(self._seconds):
             discarded = history.discarded(self._term, self._limit + 1)
         for id, kind, aggregate, topic, at, reason in discarded:
             status = EventStatus(db.name, f"outbox {outbox.name}", "discarded", at, reason)
-            self._events.setdefault(id, TracedEvent(id, kind, aggregate, topic, outbox=status))
+            self._events.setdefault(id, TracedEvent(id, kind, aggregate, topic, outbox=status, table=table))
 
     def _keys_of(self, aggregate: str) -> set[bytes]:
         """The record keys that an aggregate has under each outbox's `key_format`."""
@@ -261,6 +292,8 @@ class Tracer:
     def _note_record(self, record: Received, aggregate: str | None) -> None:
         new = TracedEvent(record.id, record.type, aggregate, record.topic)
         event = self._events.setdefault(record.id, new)
+        if not event.outbox:
+            event.table = event.table or record.headers.get("outbox")
         if event.sequence is None:
             event.sequence, event.created_at = record.sequence, record.occurred_at
         if not event.records:
@@ -273,8 +306,7 @@ class Tracer:
                 as_read = as_read_by(sink.settings, db.settings.registry, record)
                 self._aliases.setdefault((sink.name, record.id), as_read.id)
         if len(self._events) > 4 * self._limit + 1000:
-            newest = sorted(self._events.items(), key=lambda item: item[1].sort_key())[-self._limit - 1 :]
-            self._events = dict(newest)
+            self._events = dict(self._newest(self._limit + 1))
             self._aliases = {key: alias for key, alias in self._aliases.items() if key[1] in self._events}
 
     def _at_sink(self, db: RelayDatabase, sink: KnownSink) -> None:
@@ -316,11 +348,7 @@ class Tracer:
             status.state = "missing"
             why = "the sink is past this record and does not have it: it began later, or its offsets were moved on"
             source = self._sources.get(event.event_id)
-            fix = (
-                source.command("replay", event.event_id)
-                if source
-                else db.command("offsets", "show", sink.name)
-            )
+            fix = _replay(source, event) if source else db.command("offsets", "show", sink.name)
         elif stored and stored.gap:
             why, fix = (
                 f"partition {record.partition} is stopped: {stored.gap}",
@@ -338,8 +366,12 @@ class Tracer:
             if event.sinks and all(sink.state != "absent" for sink in event.sinks):
                 return
             why = "it is marked published, and Kafka does not have it: it has expired, or was lost or never sent"
-            fix = self._sources[event.event_id].command("replay", event.event_id)
+            fix = _replay(self._sources[event.event_id], event)
             event.blockers.append(Blocker(f"topic {event.topic}", why, fix))
+
+
+def _replay(db: RelayDatabase, event: TracedEvent) -> str:
+    return db.command_on(event.table or "", ["replay", event.event_id])
 
 
 def _as_traced(db: RelayDatabase, found: ScheduledEvent) -> TracedEvent:
@@ -347,6 +379,7 @@ def _as_traced(db: RelayDatabase, found: ScheduledEvent) -> TracedEvent:
     event = TracedEvent(
         found.event_id or "", found.event_type, found.aggregate_id, found.topic, outbox=status, due=found.due
     )
+    event.table = found.outbox if db.settings.outbox.tables else None
     if found.state != "scheduled":
         why = (
             f"a scheduled event could not be inserted: {found.error}"
@@ -372,9 +405,7 @@ def _hold_in_outbox(
             ["--", head] if head and head.startswith("-") else [head or f"--aggregate={event.aggregate_id}"]
         )
         why = f"{head or 'an event without an id'} is parked: {error}"
-        fix = db.command(
-            "parked", "retry", *outbox_selector(db.settings, status.where.removeprefix("outbox ")), *which
-        )
+        fix = db.command("parked", "retry", *outbox_selector(db.settings, event.table or ""), *which)
     else:
         why, fix = error, LOCKED_FIX if state == "locked" else waiting_fix(db, event.topic or "", error)
     event.blockers.append(Blocker(status.where, why, fix))

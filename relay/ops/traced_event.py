@@ -54,6 +54,7 @@ class TracedEvent:
     blockers: list[Blocker] = field(default_factory=list)
     decoded: str | None = None  # the start of its payload, if the record has it in another form than JSON
     due: datetime | None = None  # while it is scheduled
+    table: str | None = None  # which of `outbox.tables` it comes from
 
     def sort_key(self) -> tuple[float, ...]:
         """Sorts by outbox order where it is known, else by topic order. An event with neither comes first."""

@@ -38,13 +38,18 @@ def noting_unreachable(server: str, unreached: list[Unreachable]) -> Iterator[No
 
 
 def read_each_outbox(
-    db: RelayDatabase, unreached: list[Unreachable], read: Callable[[Store], object]
+    db: RelayDatabase, unreached: list[Unreachable], read: Callable[[Store], object], only: str | None = None
 ) -> None:
-    """Calls `read` on each outbox that the settings describe. One of many that fails is added to `unreached`."""
+    """Calls `read` on each outbox that the settings describe. One of many that fails is added to `unreached`.
+
+    `only` is the one of `outbox.tables` that --outbox chose in another database.
+    """
     if not db.settings.outbox.is_many and db.outbox:
         read(db.outbox)
     failures = OutboxFailures()
     for tenant in db.tenants:
-        with failures.noting(tenant.table.name, db.conn):
-            read(tenant.outbox)
-    unreached += [Unreachable(f"outbox {name}", text) for name, text in failures.texts().items()]
+        if only in (None, tenant.table.name):
+            with failures.noting(tenant.table.name, db.conn):
+                read(tenant.outbox)
+    found = [Unreachable(f"outbox {name}", text) for name, text in failures.texts().items()]
+    unreached += [missed for missed in found if missed not in unreached]

@@ -42,6 +42,7 @@ _FAULTS = {
     "missing_in_sink": ("missing", "the sink is past {}@{}, and has no record of it"),
     "repeated_in_sink": ("repeated", "applied again at {}@{}, after its id from offset {} was pruned"),
     "disorder_in_sink": ("out_of_order", "{}@{} was applied after offset {} of the same aggregate"),
+    "shared_in_sink": ("shared_id", "{} outboxes have this id, such as {} and {}. The sink applies only one"),
 }
 
 
@@ -142,7 +143,8 @@ class Verifier:
             with noting_unreachable(db.name, report.unreached):
                 self._sinks += [(db, sink) for sink in db.sinks().values()]
                 topics |= {topic for topic, *_ in db.pins()}
-                read_each_outbox(db, report.unreached, partial(self._read_outbox, db))
+                self._chosen = self._chosen or db.chosen_tenant()
+                read_each_outbox(db, report.unreached, partial(self._read_outbox, db), self._chosen)
         topics |= {topic for (topic,) in self._ask("written_topics")}
         infos = None
         with noting_unreachable("kafka", report.unreached):
@@ -173,22 +175,22 @@ class Verifier:
 
     def _read_outbox(self, db: RelayDatabase, outbox: Store) -> None:
         source = f"{db.name} {outbox.name}"
-        self._chosen = outbox.name if db.settings.chosen_outbox else self._chosen
+        tenant = outbox.name if db.settings.outbox.tables else None
         scope, self._has_outbox = self._scope, True
         if (scope.since or scope.until) and "created_at" not in outbox.mapping.columns:
             raise RelayError(
                 f"{outbox.name} has no time to choose by.",
                 fix="Set outbox.columns.created_at, or verify all of it.",
             )
-        if not outbox.keeps_published_rows:
-            self._report.notes.append(
-                f"{outbox.name} deletes published rows, so an event that Kafka has lost cannot be noticed."
-            )
+        name = self._chosen or db.settings.outbox.label if tenant else outbox.name
+        note = f"{name} deletes published rows, so an event that Kafka has lost cannot be noticed."
+        if not (outbox.keeps_published_rows or (tenant and note in self._report.notes)):
+            self._report.notes.append(note)
         done = 0
         for rows in History(outbox).written(
             Selection(topics=scope.topics, since=scope.since, until=scope.until)
         ):
-            self._add("written", ((source, *row) for row in rows))
+            self._add("written", ((source, tenant, *row) for row in rows))
             done += len(rows)
             self._progress(f"Reading {outbox.name}: {done:,} rows", 0, None)
 
@@ -299,8 +301,9 @@ class Verifier:
                 f"Sink {sink.name} is not in these settings. If it sets event_types, event_id or start, "
                 "its events may only look missing: verify again with its settings file."
             )
-        ordered = ["disorder_in_sink"] if sink.settings.hold else []
-        self._collect(f"sink {sink.name} in {db.name}", "missing_in_sink", "repeated_in_sink", *ordered)
+        checks = ["disorder_in_sink"] if sink.settings.hold else []
+        checks += [] if sink.settings.event_id else ["shared_in_sink"]
+        self._collect(f"sink {sink.name} in {db.name}", "missing_in_sink", "repeated_in_sink", *checks)
 
     def _collect(self, where: str, *queries: str) -> None:
         for query in queries:

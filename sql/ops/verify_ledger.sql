@@ -6,7 +6,7 @@ PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 PRAGMA temp_store = FILE;
 PRAGMA cache_size = -16000;
-CREATE TABLE written (source, topic, id, aggregate, sequence, created, published, baselined);
+CREATE TABLE written (source, tenant, topic, id, aggregate, sequence, created, published, baselined);
 CREATE TABLE records (topic, id, part, pos, key, sequence, created, sent, outbox);
 CREATE TABLE readings (sink, topic, part, pos, id, wanted, PRIMARY KEY (sink, topic, part, pos)) WITHOUT ROWID;
 CREATE TABLE topics (topic PRIMARY KEY, horizon, compacted, whole);
@@ -14,7 +14,7 @@ CREATE TABLE sink_entries (topic, part, pos, id, key, state, aggregate, at_topic
 CREATE TABLE offsets (topic, part, next, pruned_below, began, PRIMARY KEY (topic, part));
 
 -- name: add_written
-INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?, ?);
+INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: add_record
 INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
@@ -123,3 +123,9 @@ SELECT topic, id, aggregate, part, pos, highest FROM (
       AND (at_pos = pos OR pos >= (SELECT max(pruned_below, began) FROM offsets o
                                    WHERE (o.topic, o.part) = (sink_entries.topic, sink_entries.part)))
 ) WHERE pos < highest ORDER BY topic, part, pos;
+
+-- name: shared_in_sink
+-- Several of `outbox.tables` have published an event with one id, and the sink takes all but the first for repeats.
+SELECT min(topic), id, NULL, count(DISTINCT tenant), min(tenant), max(tenant) FROM written
+WHERE tenant IS NOT NULL AND published AND NOT baselined AND topic IN (SELECT topic FROM sink_entries)
+GROUP BY id HAVING count(DISTINCT tenant) > 1 ORDER BY min(sequence);

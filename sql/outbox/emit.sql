@@ -116,7 +116,14 @@ END;
 
 -- name: forget_outbox
 DELETE FROM {schema}.outbox_holds WHERE outbox = {outbox};
+DELETE FROM {schema}.held_rows WHERE outbox = {outbox};
 DELETE FROM {schema}.outboxes WHERE outbox = {outbox};
+
+-- name: scheduled_for
+SELECT count(*) FROM {schema}.scheduled_events WHERE outbox = {outbox};
+
+-- name: forget_scheduled
+DELETE FROM {schema}.scheduled_events WHERE outbox = {outbox};
 
 -- name: namesakes
 -- The outboxes that share a table name for which emit does not search.

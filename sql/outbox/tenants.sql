@@ -16,6 +16,13 @@ WHERE nspname LIKE %(schema)s AND nspname !~ '^pg_' AND nspname NOT IN ('informa
   AND NOT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = %(table)s)
 ORDER BY 1;
 
+-- name: numbering
+-- How many sequences fill the tables' integer columns of this name. An identity column has its own.
+SELECT count(DISTINCT coalesce(pg_get_expr(adbin, adrelid), attrelid::text)) FROM pg_attribute
+LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+WHERE attrelid = ANY (%(oids)s::oid[]) AND attname = %(column)s
+  AND atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) AND (atthasdef OR attidentity <> '');
+
 -- name: survey
 -- Statistics come seconds late, but they also show the writes that draw no id.
 SELECT (SELECT sum(pg_stat_get_tuples_inserted(part) + pg_stat_get_tuples_updated(part) + pg_stat_get_tuples_deleted(part))

@@ -11,7 +11,7 @@ from relay.ops.doctor.report import AGAIN, MIGRATE, Report, setting
 from relay.outbox.store.activity import require_unlocked
 from relay.outbox.store.dispatch import namesake_warnings
 from relay.outbox.store.setup import TenantSteps
-from relay.outbox.store.tables import find_outboxes
+from relay.outbox.store.tables import find_outboxes, numbered_ids_warning
 from relay.postgres.connection import Connection
 
 _LOCK_PATIENCE = 2.0
@@ -28,6 +28,8 @@ def each_settings(report: Report, conn: Connection, settings: Settings) -> Itera
     if not tables:
         problem = f"No table matches {settings.outbox.label}. Correct outbox.tables, or create a schema and migrate."
         report.add("warning", "table", problem, AGAIN)
+    if numbered := numbered_ids_warning(conn, settings):
+        report.add("warning", "table", numbered, AGAIN)
     for table in tables:
         if not table.oid:
             report.add("error", "table", f"There is no table {table.name}.", MIGRATE)

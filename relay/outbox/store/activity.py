@@ -79,9 +79,10 @@ class Activity:
         released = {name.decode() for name, _ in set(generations) - self._generations.items()}
         self._last_ids, self._generations = last_ids, dict(generations)
         # Reading a sequence locks it too, so a holder counts only if it was there when the sequence had just moved.
+        # One that seems to have left may have been prepared for a two-phase commit, and have another name.
         kept = {oid: before & holders[oid] for oid, before in self._holders.items()}
         self._holders = {
-            oid: held for oid, held in (kept | {oid: holders[oid] for oid in moved}).items() if held
+            oid: held for oid, held in (kept | {oid: holders[oid] for oid in moved | left}).items() if held
         }
         self._locked = locked
         return Signs(released, moved | left, locked)

@@ -16,9 +16,10 @@ from relay.outbox.store.switch import step_for_transactions, step_to_cursor, ste
 from relay.outbox.store.tables import OutboxTable, find_outboxes
 from relay.postgres.catalog import Column, Table, find_table, qualify
 from relay.postgres.connection import Connection
-from relay.postgres.migrations import MigrationStep, index_steps, schema_of
-from relay.postgres.queries import fragment
+from relay.postgres.migrations import MigrationStep, applied_versions, index_steps, schema_of
+from relay.postgres.queries import Queries, fragment
 
+_HAS_SCHEDULED_EVENTS = 10  # the migration
 _CREATED_COLUMNS = [
     Column("id", "bigint", has_default=True),
     *(Column(name, "text", category="S") for name in ("aggregate_type", "aggregate_id", "event_type")),
@@ -47,12 +48,8 @@ def outbox_steps(
         mapping.check_values(conn)
     names = names or FunctionNames(conn, settings)
     is_registered, function = mapping.name in names.registered, names.of(mapping.name, mapping.table.name)
-    if creation and is_registered and settings.outbox.tables:
-        forgetting = fragment("outbox/emit", "forget_outbox", schema=schema, outbox=sql.Literal(mapping.name))
-        creation, is_registered = (
-            (forgetting, *creation),
-            False,
-        )  # a new tenant, with the name of a dropped one
+    if conn and creation and is_registered and settings.outbox.tables:
+        creation, is_registered = (_forgetting(conn, settings, mapping.name), *creation), False
 
     wants_cursor = settings.outbox.after_publish == "leave"
     mode = find_mode(conn, settings, mapping.name) if conn and is_registered else None
@@ -95,6 +92,20 @@ def outbox_steps(
         yield step_to_cursor(settings, mapping, sequence)
     yield from for_transactions
     yield from function_steps(conn, settings, mapping, function)
+
+
+def _forgetting(conn: Connection, settings: Settings, outbox: str) -> sql.Composable:
+    """For a new tenant with the name of a dropped one, whose state and scheduled events must not become its own."""
+    own = {"schema": schema_of(settings.database), "outbox": sql.Literal(outbox)}
+    if _HAS_SCHEDULED_EVENTS in applied_versions(conn, settings.database) and (
+        count := conn.value(Queries("outbox/emit", **own)["scheduled_for"])
+    ):
+        raise ConfigError(
+            f"{count:,} scheduled event(s) of the dropped {outbox} would be sent as the new one's.",
+            fix="`relay scheduled list` shows them. Delete them, and migrate again:",
+            sql=fragment("outbox/emit", "forget_scheduled", **own).as_string() + ";",
+        )
+    return fragment("outbox/emit", "forget_outbox", **own)
 
 
 class TenantSteps:

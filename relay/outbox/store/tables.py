@@ -103,6 +103,20 @@ def outbox_filter(conn: Connection, settings: Settings) -> Callable[[str], bool]
     return lambda _: True
 
 
+def numbered_ids_warning(conn: Connection, settings: Settings) -> str | None:
+    """Tables that number their events use the same ids, and a sink takes another tenant's event for a repeat."""
+    if not settings.outbox.is_many:
+        return None
+    oids, column = [table.oid for table in _matching(conn, settings)], settings.outbox.columns.event_id
+    if (count := conn.value(_QUERIES["numbering"], oids=oids, column=column)) < 2:
+        return None
+    return (
+        f"The outboxes of {settings.outbox.label} number their events in {count:,} separate series, so their ids "
+        "are not unique. A sink that reads several of them drops events as repeats. Set outbox.columns.event_id "
+        "to a column of UUIDs, or give each tenant its own topics and sink."
+    )
+
+
 def words_for(settings: Settings, outbox: str, words: Iterable[str]) -> list[str]:
     """A command's words, narrowed to one outbox if the settings describe several."""
     return [*words, *(("--outbox", outbox) if settings.outbox.tables else ())]

@@ -76,7 +76,7 @@ class Scout:
         woken = []
         for tenant in tenants:
             sequence = watched.get(tenant, 0)
-            tenant.is_locked = tenant.table.oid in signs.locked or sequence in signs.locked
+            tenant.note_lock(tenant.table.oid in signs.locked or sequence in signs.locked)
             if sequence in signs.written or tenant.name in signs.released:
                 woken.append(tenant)
                 if sequence in self._watched:  # at its first look, every sequence seems to have moved

@@ -18,13 +18,15 @@ from relay.outbox.tenants.retries import TenantRetries
 from relay.outbox.tenants.roster import Roster
 from relay.outbox.tenants.scout import Scout
 from relay.outbox.tenants.senders import TenantSender
-from relay.outbox.tenants.tenant import PUBLISHING, Tenant
+from relay.outbox.tenants.tenant import LOCK, PUBLISHING, Tenant
 from relay.outbox.tenants.worker import EXPRESS, TenantWorker
 from relay.outbox.upkeep import TopicWatch
 from relay.runtime import metrics
 from relay.runtime.loop import Loop
 
 _DRAINING = "drain"
+# The work without which a drain cannot finish.
+_NEEDED = (PUBLISHING, LOCK, TenantOwners.name, TenantRetries.name, _DRAINING)
 
 
 class TenantsService:
@@ -69,15 +71,19 @@ class TenantsService:
         """An outbox that keeps failing is a leftover, so that it does not keep the drain from ending."""
         if not self.roster.has_looked:
             return None
-        found, tenants = [], self.roster.tenants
+        found, tenants, is_over = [], self.roster.tenants, True
         with self._lock:
             for tenant in sorted(tenants, key=lambda tenant: tenant is not self._last_busy):
-                if (own := self._leftovers_of(tenant)) is None:
+                if (own := self._leftovers_of(tenant)) is not None:
+                    found += own
+                    continue
+                is_over = False
+                self.roster.wake([tenant])
+                # Holds and failures are each given some seconds, which must pass for all outboxes together.
+                if not (tenant.failing or (tenant.has_holds and not tenant.has_backlog)):
                     self._last_busy = tenant
-                    self.roster.wake([tenant])
-                    return None
-                found += own
-        return found if {*tenants} >= {*self.roster.tenants} else None
+                    break
+        return found if is_over and {*tenants} >= {*self.roster.tenants} else None
 
     def _leftovers_of(self, tenant: Tenant) -> list[str] | None:
         found = None
@@ -94,7 +100,8 @@ class TenantsService:
                     found = found + self._inspect(tenant.settings, TenantStore(self._link, tenant))
         if found is not None and _DRAINING not in tenant.failing:
             return found
-        for work in (PUBLISHING, TenantOwners.name, TenantRetries.name, _DRAINING):
-            if (failing := tenant.failing.get(work)) and time.monotonic() - failing.since > DRAIN_PATIENCE:
+        for work, failing in tenant.failing.copy().items():
+            has_lasted = time.monotonic() - failing.since > DRAIN_PATIENCE
+            if failing.needs_operator or (has_lasted and work in _NEEDED):
                 return [f"{tenant.name}: {failing.error}"]
         return None

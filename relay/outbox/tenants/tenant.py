@@ -10,7 +10,7 @@ import psycopg
 import structlog
 
 from relay.config import Settings
-from relay.errors import KafkaUnavailable
+from relay.errors import EXIT_ATTENTION, KafkaUnavailable, RelayError, Unavailable
 from relay.errors.text import describe
 from relay.outbox.delivery import Ownership
 from relay.outbox.delivery.encoder import Encoder
@@ -26,9 +26,11 @@ from relay.runtime.loop import LONGEST_BACKOFF, jittered, kind_of
 log = structlog.get_logger()
 
 PUBLISHING = "publisher"
+LOCK = "lock"
 # After a change, upkeep goes on for long enough to measure its result and to see it in the table's statistics.
 _ACTIVE_FOR = 15.0
 _REMINDER_INTERVAL = 300.0
+_LOCK_PATIENCE = 2.0
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Failing:
 
     error: str = ""
     kind: str = ""
+    needs_operator: bool = False  # by the work's own account, so a drain does not wait for it
     attempts: int = 0
     since: float = field(default_factory=time.monotonic)
     retry_at: float = 0.0
@@ -56,7 +59,7 @@ class Tenant:
         self.failing: dict[str, Failing] = {}
         self.is_gone = self.is_locked = self.has_holds = self.has_backlog = False
         self.workers = 0
-        self._active_until = 0.0
+        self._active_until = self._locked_since = 0.0
         self._needs_check, self._checking = True, Lock()
 
     @property
@@ -68,6 +71,16 @@ class Tenant:
 
     def retry_at(self, work: str) -> float:
         return failing.retry_at if (failing := self.failing.get(work)) else 0.0
+
+    def note_lock(self, is_locked: bool) -> None:
+        """No work is tried on a locked outbox, so none fails. A lock that lasts is reported as a failure itself."""
+        now = time.monotonic()
+        self.is_locked, self._locked_since = is_locked, self._locked_since if self.is_locked else now
+        if not is_locked:
+            self._recovered(LOCK)
+        elif now >= max(self._locked_since + _LOCK_PATIENCE, self.retry_at(LOCK)):
+            why = "another transaction has locked the table or its sequence, or waits to, as a migration does"
+            self.failed(LOCK, Unavailable(why))
 
     def check(self, conn: Connection) -> None:
         """Makes a starting publisher's checks, at first and after publishing has failed."""
@@ -99,14 +112,19 @@ class Tenant:
                 conn.close()
             self.failed(work, error)
         else:
-            if ends and (failing := self.failing.pop(work, None)):
-                seconds = round(time.monotonic() - failing.since, 1)
-                log.info("outbox_failing_over", outbox=self.name, work=work, seconds=seconds)
+            if ends:
+                self._recovered(work)
+
+    def _recovered(self, work: str) -> None:
+        if failing := self.failing.pop(work, None):
+            seconds = round(time.monotonic() - failing.since, 1)
+            log.info("outbox_failing_over", outbox=self.name, work=work, seconds=seconds)
 
     def failed(self, work: str, error: Exception) -> None:
         self._needs_check |= work == PUBLISHING
         failing, now = self.failing.get(work) or Failing(), time.monotonic()
         failing.error, failing.kind, failing.attempts = describe(error), kind_of(error), failing.attempts + 1
+        failing.needs_operator = isinstance(error, RelayError) and error.exit_code == EXIT_ATTENTION
         failing.retry_at = now + jittered(failing.attempts, 0.1, LONGEST_BACKOFF)
         self.failing[work] = failing
         metrics.ERRORS.labels(failing.kind).inc()

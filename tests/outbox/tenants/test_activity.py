@@ -7,6 +7,8 @@ import pytest
 from relay.config import Settings
 from relay.outbox.store.activity import Activity
 from relay.postgres.connection import connect
+from relay.sandbox import Postgres
+from tests.support.databases import Database
 
 
 @pytest.fixture
@@ -33,6 +35,26 @@ def test_a_row_that_commits_long_after_its_id_was_drawn_is_noticed_then(scene, d
     assert not any(activity.is_unchanged() for _ in range(3))
     slow.commit()
     assert [look()[0] for _ in range(2)] == [{"one"}, set()]
+
+
+def test_a_two_phase_commit_is_noticed():
+    with Postgres({"max_prepared_transactions": 1, "fsync": "off"}) as postgres:
+        database = Database(postgres.superuser_url)
+        database.execute(
+            "CREATE SEQUENCE one; CREATE SCHEMA relay; CREATE TABLE relay.outboxes (outbox text, generation int)"
+        )
+        settings = Settings.model_validate({"database": {"url": database.url}})
+        one = database.value("SELECT 'one'::regclass::oid")
+        with (
+            contextlib.closing(connect(settings.database)) as conn,
+            database.connect(autocommit=True) as writer,
+        ):
+            activity = Activity(conn, settings)
+            for statement in ("BEGIN; SELECT nextval('one')", "PREPARE TRANSACTION 'x'"):
+                writer.execute(statement)
+                activity.look([one], [])
+            writer.execute("COMMIT PREPARED 'x'")
+            assert activity.look([one], []).written == {one}
 
 
 def test_another_publishers_look_is_no_sign(scene, database):

@@ -14,6 +14,16 @@ CREATE FUNCTION tenant_a.hang() RETURNS trigger LANGUAGE plpgsql SET lock_timeou
 BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN new; END $$;
 CREATE TRIGGER hang BEFORE UPDATE ON tenant_a.outbox FOR EACH ROW EXECUTE FUNCTION tenant_a.hang();
 """
+PARTITIONED = """
+CREATE SCHEMA tenant_a;
+CREATE TABLE tenant_a.outbox (
+    id bigserial PRIMARY KEY, aggregate_type text, aggregate_id text, event_type text, payload jsonb,
+    event_id uuid DEFAULT gen_random_uuid(), created_at timestamptz DEFAULT now()
+) PARTITION BY RANGE (id);
+CREATE TABLE tenant_a.first PARTITION OF tenant_a.outbox FOR VALUES FROM (0) TO (10);
+CREATE TABLE tenant_a.second PARTITION OF tenant_a.outbox FOR VALUES FROM (10) TO (20);
+CREATE TABLE tenant_a.third PARTITION OF tenant_a.outbox FOR VALUES FROM (20) TO (30);
+"""
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -82,7 +92,11 @@ def test_a_broken_or_locked_outbox_stops_no_other_and_goes_on_once_it_is_mended(
         for count in (1, 2, 3):
             tenants.emit("well")
             publisher.wait_for(lambda count=count: tenants.counts() == {"well": count})
-        publisher.wait_for(lambda: publisher.metric("relay_outbox_failing_tables") >= 1)
+        assert (
+            "has locked"
+            in publisher.wait_for_log("outbox_failing", outbox="tenant_locked.outbox", work="lock")["error"]
+        )
+        publisher.wait_for(lambda: publisher.metric("relay_outbox_failing_tables") == 2)
         assert publisher.metric("relay_outage") == 0
     tenants.database.execute("ALTER TABLE tenant_broken.outbox RENAME body TO payload")
     publisher.wait_for(lambda: tenants.counts() == {"well": 3, "broken": 1, "locked": 1})
@@ -137,6 +151,71 @@ def test_settings_that_fit_no_outbox_exit_78_and_one_that_is_not_set_up_ends_a_d
     [left] = tenants.run("publish", "--drain", expect=3).logs("needs_attention")
     assert "tenant_b.outbox" in left["what"] and "relay migrate" in left["what"]
     assert tenants.counts() == {"a": 1}
+
+
+def test_a_drain_names_every_outbox_that_it_cannot_finish_and_waits_for_them_together(tenants):
+    waiting, missing = [f"waiting{number}" for number in range(12)], unique_name()
+    tenants.add("locked", "unmarkable", "well", *waiting)
+    for name in waiting:
+        tenants.emit(name, topic=missing)
+    for name in ("locked", "unmarkable", "well"):
+        tenants.emit(name)
+    tenants.database.execute(
+        "ALTER TABLE tenant_unmarkable.outbox ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;"
+        "CREATE POLICY reads ON tenant_unmarkable.outbox FOR SELECT USING (true)"
+    )
+    with tenants.database.connect() as migration:
+        migration.execute("LOCK tenant_locked.outbox")
+        drain = tenants.run("publish", "--drain", "--timeout", "50s", expect=3)  # less than 5 s for each
+    left = dict(line["what"].split(".outbox: ", 1) for line in drain.logs("needs_attention"))
+    assert left.keys() == {f"tenant_{name}" for name in ("locked", "unmarkable", *waiting)}
+    assert "lock" in left["tenant_locked"] and "CREATE POLICY" in left["tenant_unmarkable"]
+    assert "well" in tenants.counts()
+
+
+def test_a_new_tenant_with_a_dropped_ones_name_inherits_nothing(tenants):
+    tenants.add("a", after_publish="leave")
+    discarded = tenants.emit("a", topic="not a topic")
+    tenants.emit("a", "2", topic="not a topic")
+    with tenants.connect("a") as conn:
+        conn.execute("SELECT relay.emit_at(now() + '1h', 'order', '1', 'Due', '{}')")
+    tenants.run("publish", "--drain", expect=3)
+    tenants.run("parked", "discard", discarded, "--execute")
+
+    tenants.database.execute("DROP SCHEMA tenant_a CASCADE; CREATE SCHEMA tenant_a")
+    refusal = tenants.run("migrate", expect=78).stderr
+    assert "1 scheduled event(s) of the dropped tenant_a.outbox" in refusal
+    tenants.database.execute(refusal[refusal.index("DELETE") :])
+    tenants.run("migrate")
+    assert not tenants.database.column("TABLE relay.held_rows")
+    tenants.emit("a", topic="not a topic")  # it has the id of the discarded one
+    tenants.emit("a", "2")
+    tenants.run("publish", "--drain", expect=3)
+    assert tenants.published() == {"tenant_a.outbox": [2]}
+    assert len(tenants.json("parked", "list")) == 1
+
+
+@pytest.mark.parametrize("setting", ["table", "tables"])
+def test_partitions_are_still_dropped_after_the_connection_was_lost(tenants, setting):
+    database = tenants.database
+    database.execute(PARTITIONED)
+    if setting == "table":
+        tenants.outbox = {"table": "tenant_a.outbox", "topic": tenants.topic}
+    tenants.add(after_publish="leave", retention="100ms")
+    publisher = tenants.start()
+
+    def is_dropped(partition):
+        return database.value("SELECT to_regclass(%s) IS NULL", [f"tenant_a.{partition}"])
+
+    tenants.load("a", 15)
+    publisher.wait_for(lambda: is_dropped("first"))
+    database.execute(
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND application_name = 'outbox-relay'"
+    )
+    tenants.load("a", 10)
+    publisher.wait_for(lambda: is_dropped("second"))
+    assert tenants.topics.count(tenants.topic) >= 25 and not is_dropped("third")
 
 
 def test_retention_and_rows_that_give_no_sign_are_looked_after(tenants):

@@ -119,3 +119,5 @@ def test_the_printed_sql_does_the_same(tenants):
 def test_a_pattern_that_matches_nothing_is_pointed_out(tenants):
     assert "No table matches tenant_*.outbox" in tenants.run("migrate").stdout
     assert tenants.run("publish", "--drain").logs("no_outboxes")
+    tenants.outbox["retention"] = "1d"
+    tenants.run("prune")  # which has sinks and keys to look after
