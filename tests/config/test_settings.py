@@ -194,7 +194,8 @@ def test_the_references_defaults_are_the_real_ones():
         f"{'.'.join(key)} = {default.strip('`')}" for key, default in documented() if default.startswith("`")
     ]
     assert len(stated) > 40
-    assert load("\n".join(stated)).model_dump() == load("[sinks.NAME]").model_dump()
+    required = 'sinks.NAME.webhook.url = "http://127.0.0.1"'
+    assert load("\n".join([required, *stated])).model_dump() == load(required).model_dump()
 
 
 @pytest.mark.parametrize("page", ["settings.md", "adopting-a-table.md"])
