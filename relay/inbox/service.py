@@ -72,7 +72,7 @@ class SinkService:
         self._settings, self._sink, self._cluster = settings, sink, cluster
         self._link = Link(settings.database)
         self._drain_deadline: float | None = None
-        dispatchers = [Dispatcher(settings, sink)] if own.calls_out else []
+        dispatchers = [Dispatcher(settings, sink, self.stopping)] if own.calls_out else []
         stored = dispatchers[0].wake if dispatchers else Event()
         at_start = None
         if patterns_in(own.topics) and own.start != "earliest":

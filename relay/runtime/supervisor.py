@@ -163,7 +163,6 @@ class Supervisor:
         return True
 
     def _stop(self) -> bool:
-        log.info("stopping", signal=signal.Signals(self._signals[0]).name if self._signals else None)
         lingering = [service for service in self._services if service.linger and self._signals]
         linger = max((service.linger for service in lingering), default=0)
         self._notifier.stopping(linger + self._settings.daemon.grace + _EXIT_TIME)
@@ -171,6 +170,7 @@ class Supervisor:
         others = [runner for runner in self._workers if runner.stopping not in kept]
         for runner in others:
             runner.stopping.set()
+        log.info("stopping", signal=signal.Signals(self._signals[0]).name if self._signals else None)
         if lingering:
             self._drain_on_stop(lingering, others, time.monotonic() + linger)
         for service in self._services:

@@ -55,8 +55,9 @@ class Dispatcher:
     An aggregate's next event is claimed only after the result of the one before it has been committed.
     """
 
-    def __init__(self, settings: Settings, sink: str) -> None:
+    def __init__(self, settings: Settings, sink: str, stopping: Event) -> None:
         self.name = f"sink-{sink}-calls"
+        self._stopping = stopping
         self._sink, self._own, self._grace = sink, settings.sinks[sink], settings.daemon.grace
         self.wake = Event()  # set when a call has ended, or this process has stored events
         endpoint = build_endpoint(settings, sink)
@@ -78,7 +79,7 @@ class Dispatcher:
 
     def step(self) -> float:
         self.wake.wait(_LOCKED_POLL if self._unrecorded else _POLL)
-        self._cycle(claims=True)
+        self._cycle(claims=not self._stopping.is_set())  # a stop may have come during the wait
         return 0
 
     def _cycle(self, *, claims: bool) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 
 import pytest
 
@@ -23,7 +24,8 @@ def calling_sink(new_sink, endpoint, monkeypatch):
         def create(webhook=None, **own):
             target = {} if "call" in own else {"webhook": {"url": endpoint.url, **(webhook or {})}}
             sink = new_sink(**target, **own)
-            sink.dispatcher = cleanup.enter_context(contextlib.closing(Dispatcher(sink.settings, sink.name)))
+            sink.dispatcher = Dispatcher(sink.settings, sink.name, threading.Event())
+            cleanup.callback(sink.dispatcher.close)
             sink.call_until = lambda done: wait_until(lambda: sink.dispatcher.step() or done(), interval=0)
             return sink
 
