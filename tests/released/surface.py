@@ -61,6 +61,11 @@ def commands(command=main, path="relay"):
     yield f"{path} requires", [each.opts for each in command.params if each.required]
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
     for parameter in command.params:
+        if str(parameter.metavar).startswith("[") and isinstance(parameter, click.Option):
+            assert command.make_parser(context).parse_args(parameter.opts[:1])
+            parameter = click.Option(
+                parameter.opts, is_flag=True
+            )  # its value is optional, so it is a flag too
         info = parameter.to_info_dict()
         facts = {key: repr(info.get(key)) for key in ("default", "nargs", "multiple", "is_flag", "envvar")}
         flags = parameter.opts + parameter.secondary_opts

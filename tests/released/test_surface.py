@@ -110,7 +110,7 @@ def test_json_output_and_exit_codes(released, relay, old_database, topics, small
     orchestrator, _, _ = scenes.start_bookings(released, database, topics)
     sinks = orchestrator | {unique_name(): {"topics": [small_topic], "python": HANDLER}}
     own = {"database": database, "settings": {"outbox": {"topic": small_topic}, "sinks": sinks, **NO_RETRIES}}
-    write(database, "too-large", 2, padding=TOO_LARGE)
+    too_large, _ = write(database, "too-large", 2, padding=TOO_LARGE)
     refused, _ = write(database, "refused", 2, refused=True)
     released.run("run", "--drain", expect=3, **own)
     commands = [["status"], ["parked", "list"], ["parked", "show", refused], ["saga", "show", "paid"]]
@@ -121,14 +121,16 @@ def test_json_output_and_exit_codes(released, relay, old_database, topics, small
             done = version.run(*command, "--json", expect=None, **own)
             name = " ".join(command[:2])
             found |= {f"{name} exits": done.returncode} | shape(json.loads(done.stdout), name)
-        return found
+        # The word after the flag is an event's id, and no name of an outbox.
+        shown = version.run("parked", "show", "--outbox", too_large, "--json", **own)
+        return found | {"ids after --outbox": [entry["event_id"] for entry in json.loads(shown.stdout)]}
 
     old = outputs(released)
     relay.run("migrate", **own)
 
     for part in ("stops", "pins", "sinks[].partitions", "sagas", "attention"):
         assert f"status.{part}[] is dict" in old
-    assert "parked list[].blocked_by is str" in old
+    assert "parked list[].blocked_by is str" in old and too_large in old["ids after --outbox"]
     assert_kept(old, outputs(relay))
 
 

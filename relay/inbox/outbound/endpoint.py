@@ -6,7 +6,7 @@ from typing import Protocol
 from relay.event import Event
 
 
-class Fault(Enum):
+class CallFault(Enum):
     """What a failed call says about its event."""
 
     BAD_EVENT = auto()  # its content is wrong: it is parked at once
@@ -20,7 +20,7 @@ class CallFailure(Exception):
 
     def __init__(
         self,
-        fault: Fault,
+        fault: CallFault,
         description: str,
         signature: str | None = None,
         *,

@@ -8,16 +8,16 @@ from relay.errors.text import describe
 from relay.errors.tracebacks import origin, traceback_below
 from relay.event import Event
 from relay.inbox.handlers.usercode import HANDLER_CALL, HandlerInterrupted, call_function
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 from relay.postgres.errors import causes_of, is_temporary
 
 # In the order in which they are looked for among an exception's causes. Some OSErrors are also ValueErrors.
 _FAULTS = (
-    (Unavailable | ConnectionRefusedError, Fault.UNAVAILABLE),
-    (OSError, Fault.FAILED),
+    (Unavailable | ConnectionRefusedError, CallFault.UNAVAILABLE),
+    (OSError, CallFault.FAILED),
     (
         LookupError | ValueError | TypeError | AttributeError | ArithmeticError | AssertionError,
-        Fault.BAD_EVENT,
+        CallFault.BAD_EVENT,
     ),
 )
 
@@ -45,10 +45,10 @@ class FunctionEndpoint:
             ) from None
 
 
-def _fault_of(error: BaseException) -> Fault:
+def _fault_of(error: BaseException) -> CallFault:
     if is_temporary(error):  # the function's own database
-        return Fault.UNAVAILABLE
+        return CallFault.UNAVAILABLE
     causes = list(causes_of(error))
     return next(
-        (fault for kinds, fault in _FAULTS if any(isinstance(c, kinds) for c in causes)), Fault.REFUSED
+        (fault for kinds, fault in _FAULTS if any(isinstance(c, kinds) for c in causes)), CallFault.REFUSED
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from relay.config import RetrySettings
 from relay.inbox.apply.stored import FOR_OPERATORS, HoldState
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 from relay.inbox.outbound.queue import Call
 from relay.runtime.loop import LONGEST_BACKOFF, jittered, retry_delay
 
@@ -84,20 +84,20 @@ class Judge:
     def _state_after(self, call: Call, failure: CallFailure) -> HoldState:
         hold = call.hold
         fails_as_before = failure.signature in (hold.error or "")
-        if failure.fault is Fault.BAD_EVENT or (hold.is_parked and fails_as_before):
+        if failure.fault is CallFault.BAD_EVENT or (hold.is_parked and fails_as_before):
             return self._parked(failure, hold.attempts + 1)
         # An outage would have failed the witness too, and one that has ended would not fail this call.
         witnessed = fails_as_before and call.failed_at is not None and self._witness_began > call.failed_at
         call.failures = call.failures * fails_as_before + witnessed
         if not call.failures:
             self._add_to_streak(call, failure)
-        if failure.fault is Fault.REFUSED:
+        if failure.fault is CallFault.REFUSED:
             if witnessed:
                 return self._parked(failure, hold.attempts + 1)
             if not (fails_as_before or self._refuses_everyone(failure)):
                 self._refused |= {} if hold.is_parked else {call.digest: failure.signature}
                 return self._parked(failure, hold.attempts + 1)
-        elif failure.fault is Fault.FAILED and witnessed and call.failures >= self._retry.attempts:
+        elif failure.fault is CallFault.FAILED and witnessed and call.failures >= self._retry.attempts:
             return self._parked(failure, call.failures)
         if not call.failures:
             self._waiting_since, self.last_waiting = self._waiting_since or time.monotonic(), call
@@ -128,7 +128,7 @@ class Judge:
     def _waiting(self, call: Call, failure: CallFailure) -> HoldState:
         """A parked event stays parked with its own error, and uses no attempt."""
         hold = call.hold
-        if failure.fault is Fault.FAILED and call.failures:
+        if failure.fault is CallFault.FAILED and call.failures:
             delay = jittered(call.failures, self._retry.backoff, self._retry.max_backoff)
         else:
             delay = jittered(1, LONGEST_BACKOFF if hold.error else 1, LONGEST_BACKOFF)

@@ -18,7 +18,7 @@ from relay.inbox.apply.stored import RELEASED, Hold, HoldState, StoredEvent, rem
 from relay.inbox.apply.table import Inbox, sink_queries
 from relay.inbox.consumer.records import Received, RecordReader
 from relay.inbox.handlers.python import require_json
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 from relay.inbox.setup import open_inbox
 from relay.postgres.arrays import byteas, integers, texts
 from relay.postgres.connection import Connection
@@ -125,9 +125,9 @@ class CallQueue:
             self._check(stored.event)
         except RegistryUnavailable as error:
             stored = StoredEvent(Received(claim.row[1], topic=claim.row[3]), claim.row[0])
-            failure = CallFailure(Fault.UNAVAILABLE, describe(error))
+            failure = CallFailure(CallFault.UNAVAILABLE, describe(error))
         except BadEvent as error:
-            failure = CallFailure(Fault.BAD_EVENT, describe(error))
+            failure = CallFailure(CallFault.BAD_EVENT, describe(error))
         return Call(
             claim.digest, claim.hold, stored, claim.failures, claim.failed_at, claim.alone, failure=failure
         )

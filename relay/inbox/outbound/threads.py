@@ -10,7 +10,7 @@ from relay.errors.text import describe
 from relay.inbox.consumer.records import Received
 from relay.inbox.handlers import hangs
 from relay.inbox.handlers.usercode import HandlerInterrupted
-from relay.inbox.outbound.endpoint import CallFailure, Endpoint, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault, Endpoint
 from relay.inbox.outbound.queue import Call
 
 
@@ -49,7 +49,7 @@ class CallThreads:
         for call in self._threads.copy():
             if call.began < overdue and hangs.can_lose_thread() and (thread := self._threads.pop(call, None)):
                 too_slow = self._endpoint.too_slow
-                call.failure = CallFailure(Fault.FAILED, too_slow + hangs.place_of(thread), too_slow)
+                call.failure = CallFailure(CallFault.FAILED, too_slow + hangs.place_of(thread), too_slow)
                 call.ended = time.monotonic()
                 hangs.interrupt(thread)
                 self._size -= 1
@@ -81,5 +81,5 @@ class CallThreads:
         except CallFailure as failure:
             return failure
         except Exception as error:  # of the HTTP client or the tracer
-            return CallFailure(Fault.FAILED, describe(error))
+            return CallFailure(CallFault.FAILED, describe(error))
         return None

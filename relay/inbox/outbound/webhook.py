@@ -19,13 +19,13 @@ from relay.config.webhook import header_problem
 from relay.errors import BadEvent, ConfigError, secrets
 from relay.errors.text import describe
 from relay.event import TRACE_HEADERS, Event
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 
 _FAULTS = {
-    **dict.fromkeys(range(500, 600), Fault.FAILED),
-    408: Fault.FAILED,
-    **dict.fromkeys((429, 503), Fault.UNAVAILABLE),
-    **dict.fromkeys((400, 409, 413, 415, 422), Fault.BAD_EVENT),
+    **dict.fromkeys(range(500, 600), CallFault.FAILED),
+    408: CallFault.FAILED,
+    **dict.fromkeys((429, 503), CallFault.UNAVAILABLE),
+    **dict.fromkeys((400, 409, 413, 415, 422), CallFault.BAD_EVENT),
 }
 _LONGEST_RETRY_AFTER = 3600.0
 # A longer answer is not read to its end, and costs its connection.
@@ -81,15 +81,15 @@ class Webhook:
                 decode_content=False,
             )
         except ConfigError as error:
-            raise CallFailure(Fault.UNAVAILABLE, describe(error)) from None
+            raise CallFailure(CallFault.UNAVAILABLE, describe(error)) from None
         except (exceptions.ConnectTimeoutError, exceptions.SSLError) as error:
             why = f"the webhook at {self._host} cannot be reached: {describe(error.__cause__ or error)}"
-            raise CallFailure(Fault.UNAVAILABLE, why) from None
+            raise CallFailure(CallFault.UNAVAILABLE, why) from None
         except exceptions.ReadTimeoutError:
-            raise CallFailure(Fault.FAILED, self.too_slow) from None
+            raise CallFailure(CallFault.FAILED, self.too_slow) from None
         except exceptions.HTTPError as error:
             why = f"the webhook at {self._host} gave no answer"
-            raise CallFailure(Fault.FAILED, f"{why}: {describe(error.__cause__ or error)}", why) from None
+            raise CallFailure(CallFault.FAILED, f"{why}: {describe(error.__cause__ or error)}", why) from None
         answer = _start_of(response)
         if not 200 <= response.status < 300:
             raise self._failure(response, answer)
@@ -128,7 +128,7 @@ class Webhook:
         retry_after = 0.0
         with suppress(exceptions.InvalidHeader, ValueError, OverflowError):
             retry_after = min(urllib3.Retry().get_retry_after(response) or 0, _LONGEST_RETRY_AFTER)
-        fault = _FAULTS.get(response.status, Fault.REFUSED)
+        fault = _FAULTS.get(response.status, CallFault.REFUSED)
         return CallFailure(fault, describe(BadEvent(why)), signature, retry_after=retry_after)
 
     def _read_files(self) -> _Credentials:

@@ -100,7 +100,8 @@ class TenantsService:
                     found = found + self._inspect(tenant.settings, TenantStore(self._link, tenant))
         if found is not None and _DRAINING not in tenant.failing:
             return found
-        for work, failing in tenant.failing.copy().items():
+        # A failure that needs the operator names its fix, so it comes before those that it causes.
+        for work, failing in sorted(tenant.failing.copy().items(), key=lambda f: not f[1].needs_operator):
             has_lasted = time.monotonic() - failing.since > DRAIN_PATIENCE
             if failing.needs_operator or (has_lasted and work in _NEEDED):
                 return [f"{tenant.name}: {failing.error}"]

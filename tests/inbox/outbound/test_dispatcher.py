@@ -8,7 +8,7 @@ import pytest
 import relay
 from relay.inbox.apply.holds import count_holds
 from relay.inbox.apply.table import sink_queries
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 from relay.inbox.outbound.function import FunctionEndpoint
 from tests.inbox.harness import record
 
@@ -179,12 +179,12 @@ def caused(error, cause):
 @pytest.mark.parametrize(
     ("error", "fault"),
     [
-        (relay.Unavailable("down"), Fault.UNAVAILABLE),
-        (caused(RuntimeError(), ConnectionRefusedError()), Fault.UNAVAILABLE),
-        (TimeoutError(), Fault.FAILED),
-        (ValueError(), Fault.BAD_EVENT),
-        (RuntimeError(), Fault.REFUSED),
-        (SystemExit(1), Fault.REFUSED),
+        (relay.Unavailable("down"), CallFault.UNAVAILABLE),
+        (caused(RuntimeError(), ConnectionRefusedError()), CallFault.UNAVAILABLE),
+        (TimeoutError(), CallFault.FAILED),
+        (ValueError(), CallFault.BAD_EVENT),
+        (RuntimeError(), CallFault.REFUSED),
+        (SystemExit(1), CallFault.REFUSED),
     ],
 )
 def test_a_functions_exception_says_whose_fault_it_is(error, fault):

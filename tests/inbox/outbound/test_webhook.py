@@ -16,7 +16,7 @@ from relay import Event, config
 from relay.config import WebhookSettings
 from relay.errors import ConfigError
 from relay.inbox.outbound import webhook
-from relay.inbox.outbound.endpoint import CallFailure, Fault
+from relay.inbox.outbound.endpoint import CallFailure, CallFault
 from tests.support.certificates import issue
 from tests.support.endpoint import Endpoint
 
@@ -67,7 +67,7 @@ def test_a_secret_is_rotated_without_a_restart(endpoint, tmp_path, monkeypatch):
     for secret in (OLD, NEW):
         assert standardwebhooks.Webhook(secret).verify(EVENT.raw, dict(endpoint.requests[0].headers))
     file.unlink()
-    assert failure_of(sender).fault is Fault.UNAVAILABLE
+    assert failure_of(sender).fault is CallFault.UNAVAILABLE
     assert len(endpoint.requests) == 1
 
 
@@ -101,10 +101,10 @@ def test_a_tombstone_has_an_empty_body_and_bytes_are_not_called_json(endpoint):
 @pytest.mark.parametrize(
     ("statuses", "fault"),
     [
-        ((400, 409, 413, 415, 422), Fault.BAD_EVENT),
-        ((304, 401, 403, 404, 410), Fault.REFUSED),
-        ((408, 500, 502, 504), Fault.FAILED),
-        ((429, 503), Fault.UNAVAILABLE),
+        ((400, 409, 413, 415, 422), CallFault.BAD_EVENT),
+        ((304, 401, 403, 404, 410), CallFault.REFUSED),
+        ((408, 500, 502, 504), CallFault.FAILED),
+        ((429, 503), CallFault.UNAVAILABLE),
     ],
 )
 def test_each_status_says_whose_fault_it_is(endpoint, statuses, fault):
@@ -155,7 +155,7 @@ def test_an_error_quotes_the_answer_but_no_credential(endpoint):
 
 def test_no_answer_may_be_the_events_fault_but_no_connection_is_not(endpoint):
     endpoint.answer = lambda _: lambda socket: None
-    assert failure_of(hook(endpoint.url)).fault is Fault.FAILED
+    assert failure_of(hook(endpoint.url)).fault is CallFault.FAILED
     released = threading.Event()
     endpoint.answer = lambda _: released.wait(30) and 200
     assert failure_of(hook(endpoint.url, timeout=1)).description.endswith("did not answer in 1 s")
@@ -163,7 +163,7 @@ def test_no_answer_may_be_the_events_fault_but_no_connection_is_not(endpoint):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         failure = failure_of(hook(f"http://127.0.0.1:{closed.getsockname()[1]}/"))
-    assert failure.fault is Fault.UNAVAILABLE and "refused" in failure.description
+    assert failure.fault is CallFault.UNAVAILABLE and "refused" in failure.description
 
 
 def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
@@ -172,7 +172,7 @@ def test_the_servers_certificate_is_checked(tmp_path, monkeypatch):
     tls.load_cert_chain(*issue(tmp_path, "endpoint", authority))
     with contextlib.closing(Endpoint(tls=tls)) as endpoint:
         failure = failure_of(hook(endpoint.url))
-        assert failure.fault is Fault.UNAVAILABLE and "certificate" in failure.description
+        assert failure.fault is CallFault.UNAVAILABLE and "certificate" in failure.description
         monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
         hook(endpoint.url).call(EVENT)
         assert endpoint.ids() == ["e-1"]

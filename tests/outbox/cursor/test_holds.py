@@ -110,7 +110,7 @@ def test_a_row_that_cannot_be_read_is_parked_if_others_can(new_scene, new_rig, d
     insert_many(database, good)
     insert_many(database, 3, prefix="bad-")
     insert_many(database, good)
-    unreadable(new_rig, database, topic, "XX001")
+    unreadable(new_rig, database, topic, "RAISE SQLSTATE 'XX001'")
     scene = new_scene(database, batch_size=10)
     failures = [turn(scene.rig.worker) for _ in range(40)]
     assert (len(holds(database)), all(failures)) == ((3, False) if good else (0, True))

@@ -169,7 +169,8 @@ def test_a_drain_names_every_outbox_that_it_cannot_finish_and_waits_for_them_tog
         drain = tenants.run("publish", "--drain", "--timeout", "50s", expect=3)  # less than 5 s for each
     left = dict(line["what"].split(".outbox: ", 1) for line in drain.logs("needs_attention"))
     assert left.keys() == {f"tenant_{name}" for name in ("locked", "unmarkable", *waiting)}
-    assert "lock" in left["tenant_locked"] and "CREATE POLICY" in left["tenant_unmarkable"]
+    assert "lock" in left["tenant_locked"] and "policy" in left["tenant_unmarkable"].lower()
+    assert "CREATE POLICY" in drain.logs("hidden_rows", outbox="tenant_unmarkable.outbox")[0]["fix"]
     assert "well" in tenants.counts()
 
 
