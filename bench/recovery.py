@@ -342,7 +342,7 @@ SCENES = (
     ("A static member restarts", 0, Sinking, static_member_restarted),
     ("PostgreSQL is read-only", 5, Sinking, _outages(read_only)),
     ("The first of two hosts goes silent", 30 + 5, Sinking, postgres_silent),
-    ("The answer to a COMMIT is lost", 0, Sinking, commit_unanswered),
+    ("The answer to a COMMIT is lost", 5, Sinking, commit_unanswered),
     ("A partition is added", 5 + REBALANCE, Sinking, partition_added),
 )
 KAFKA_BOUNDS = {Publishing: 10, Sinking: 5}
