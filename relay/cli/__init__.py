@@ -73,7 +73,11 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="outbox-relay")
 @click.option(
-    "--config", type=click.Path(path_type=Path), envvar="RELAY_CONFIG", help="A TOML file of settings."
+    "--config",
+    # A file that cannot be read is bad configuration, exit 78, and not a wrong command line.
+    type=click.Path(path_type=Path, readable=False),
+    envvar="RELAY_CONFIG",
+    help="A TOML file of settings.",
 )
 @click.option(
     "--database-url", metavar="URL", help="Sets database.url. Others can see it in the process list."

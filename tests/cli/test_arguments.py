@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from click.testing import CliRunner
 
@@ -30,3 +34,12 @@ def test_another_database_s_url_is_never_printed(relay, database):
     )
     assert "is not a PostgreSQL URL" in refused.stderr
     assert not any(part in refused.stdout + refused.stderr for part in ("app:", "sec@", "ret@"))
+
+
+def test_a_settings_file_that_cannot_be_read_is_bad_configuration(tmp_path):
+    (file := tmp_path / "relay.toml").touch(0)
+    # Root reads any file, except from a user namespace of its own.
+    unprivileged = [] if os.geteuid() else ["unshare", "--user"]
+    command = [*unprivileged, sys.executable, "-m", "relay", "--config", file, "run"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Permission denied" in done.stderr) == (78, True)
