@@ -16,11 +16,6 @@ def slow(event, conn):
     time.sleep(0.5)
 
 
-def hanging(event, conn):
-    while not FIXED.exists():
-        time.sleep(0.1)
-
-
 def needing_a_service(event, conn):
     if event.aggregate_id == "needy" and not FIXED.exists():
         raise relay.Unavailable("its service is down")

@@ -24,7 +24,7 @@ from tests.support.topics import unique_name
 from tests.support.waiting import wait_until
 from tests.support.writers import Writers
 
-pytestmark = [pytest.mark.deployed, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 SCENES = []
 
@@ -107,7 +107,7 @@ class Scene:
 def alert(name):
     def register(test):
         SCENES.append(name)
-        return pytest.mark.parametrize("scene", [name], indirect=True)(test)
+        return pytest.mark.deployed(pytest.mark.parametrize("scene", [name], indirect=True)(test))
 
     return register
 
@@ -249,14 +249,31 @@ def test_a_database_that_cannot_be_reached(scene):
 
 
 @alert("RelayStalled")
-def test_a_handler_that_hangs(scene):
+def test_a_silent_database_and_a_long_timeout(scene):
     # This takes the rule's whole 180 s, because a healthy loop may rest for a minute.
-    scene.add_sink(handlers.hanging, handler_timeout="10m")
+    scene.settings["database"] = {"timeout": "10m"}
+    with Proxy(scene.database.port) as proxy:
+        scene.start(scene.database.url_through(proxy.port))
+        scene.is_quiet()
+        proxy.silence()
+        scene.fires("has not finished a step for 3m", timeout=240)
+        proxy.cut()
+        proxy.restore()
+        scene.is_quiet()
+
+
+@alert("RelayOutboxesFailing")
+def test_a_tenant_whose_table_is_broken(scene):
+    scene.settings["outbox"]["tables"] = ["tenant_*.outbox"]
+    scene.database.execute("CREATE SCHEMA tenant_a; CREATE SCHEMA tenant_b")
+    scene.run("migrate")
     scene.start()
     scene.is_quiet()
-    emit(scene.database)
-    scene.fires("has not finished a step for 3m", timeout=300)
-    scene.fix_handler()
+    scene.database.execute("""
+        ALTER TABLE tenant_a.outbox RENAME payload TO body;
+        INSERT INTO tenant_a.outbox (aggregate_type, aggregate_id, event_type, body) VALUES ('o', '1', 'T', '{}')""")
+    scene.fires(r"failing on 1 table\(s\) of tenant_\*.outbox")
+    scene.database.execute("ALTER TABLE tenant_a.outbox RENAME body TO payload")
     scene.is_quiet()
 
 
