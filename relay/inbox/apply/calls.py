@@ -2,8 +2,8 @@
 
 Each batch is written to a journal before a Python handler gets it, but only for a short while after partitions were
 assigned: a crash leads to an assignment, and the same event then comes again. A batch that was never finished is
-tried one event at a time. An event is parked once it has crashed two processes alone, one of them just after a
-witness succeeded.
+tried in small groups, and such a group one event at a time. An event is parked once it has crashed two processes
+alone, one of them just after a witness succeeded.
 """
 
 import time
@@ -27,13 +27,16 @@ log = structlog.get_logger()
 
 _WATCH_TIME = 30.0
 _DEATHS_TO_PARK = 2
+# Most deaths are kills, which no event caused. A transaction for each event of a large batch would take minutes.
+_GROUP_SIZE = 64
 
 
 class _UnfinishedCall(NamedTuple):
     """A call that never returned."""
 
     id: int
-    event_ids: set[str]
+    event_ids: set[str]  # less those that are done since
+    is_small: bool
     witnessed: bool
     began: float  # on the monotonic clock
 
@@ -55,7 +58,7 @@ class CallJournal:
         now = time.monotonic()
         self._watched_events, self._watched_until = self._batch_size, now + _WATCH_TIME
         self._unfinished = [
-            _UnfinishedCall(id, set(event_ids), witnessed, now - age)
+            _UnfinishedCall(id, set(event_ids), len(event_ids) <= _GROUP_SIZE, witnessed, now - age)
             for id, event_ids, witnessed, age in conn.run(self._queries["unfinished_calls"])
             if id not in self._own
         ]
@@ -75,9 +78,13 @@ class CallJournal:
         self._deaths = deaths
 
     def limit(self, events: list[Received]) -> list[Received]:
-        """The events that one transaction may take. An event of an unfinished call gets a transaction of its own."""
-        for place, event in enumerate(events if self._unfinished else ()):
-            if self._calls_with(event):
+        """The events that one transaction may take: a group of a large unfinished call's, or one of a small call's."""
+        if not (events and self._unfinished):
+            return events
+        if in_doubt := bool(self._calls_with(events[0])):
+            events = events[:_GROUP_SIZE]
+        for place, event in enumerate(events):
+            if any(call.is_small or not in_doubt for call in self._calls_with(event)):
                 self._log_deaths(event)
                 return events[: place or 1]
         return events

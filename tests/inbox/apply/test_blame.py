@@ -104,18 +104,32 @@ def test_a_failure_of_every_event_is_an_outage_and_parks_nothing(scene, kind):
 def test_an_event_that_kills_the_process_is_named_and_parked(scene):
     fail(scene, "bad0", "exit")
     scene.send(3, prefix="bad", aggregates=1)
-    scene.send(60)
-    processes = restarting(scene, lambda _: scene.count() == 60)
+    scene.send(200)
+    processes = restarting(scene, lambda _: scene.count() == 200)
 
     [(error, _)] = holds(scene)
     assert "the process died" in error
     assert any(process.logs("handler_crashed", event_id="bad0-1") for process in processes)
-    assert len(processes) <= 5
+    assert len(processes) <= 6
 
     cure(scene)
     command(scene, "parked", "retry", "--all")
-    wait_until(lambda: scene.count() == 63)
+    wait_until(lambda: scene.count() == 203)
     scene.finish()
+
+
+def test_a_kill_in_a_large_batch_does_not_cost_a_transaction_for_each_event(scene):
+    scene.sink["handler_timeout"] = "60s"
+    gate = scene.send_gate()
+    scene.send(1000)
+    killed = scene.start()
+    gate.wait_reached()
+    killed.kill()
+    assert scene.database.value("SELECT cardinality(event_ids) FROM relay.sink_calls") > 200
+    gate.open()
+    scene.start()
+    scene.finish()
+    assert scene.database.value("SELECT count(DISTINCT xmin::text) FROM inbox_events") < 100
 
 
 def test_a_process_that_dies_on_every_event_parks_nothing(scene):
