@@ -50,9 +50,10 @@ class Owner:
     def _take_over(self, store: Store, old: OwnerState) -> None:
         self._cluster.ping()
         token, candidacy = secrets.randbits(63), self._candidacy
-        store.intents.keep_token(token, renewing=False)
         with closing(StoreLink(self._settings)) as link:  # the lock's connection is in a transaction
             working = link.open()
+            # Only now, since nothing renews the lock until the term begins, and opening can be slow.
+            store.intents.keep_token(token, renewing=False)
             if candidacy.store_token(working, old, token) and candidacy.begin_term(working, old, token):
                 self._next_copy_check = time.monotonic() + COPY_CHECK_INTERVAL
                 return

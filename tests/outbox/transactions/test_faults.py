@@ -5,6 +5,7 @@ import contextlib
 import psycopg
 import pytest
 
+from relay.outbox import owner as owning
 from relay.outbox.delivery.transactional_producer import TransactionalProducer
 from relay.outbox.store import Store
 from relay.sandbox import Postgres
@@ -75,6 +76,22 @@ def test_a_standby_needs_no_help_to_replace_a_frozen_owner(scene):
     standby = scene.start()
     scene.assert_each_once_in_order()
     assert resolved(standby) == [False]
+
+
+def test_a_takeover_opens_its_connection_before_its_lease_begins(scene, monkeypatch):
+    """On a slow server, opening took the whole lease, and so each term was over when it began."""
+    rig, locks = scene.rig(), []
+    held = """SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database
+              WHERE locktype = 'advisory' AND datname = current_database()"""
+
+    class WatchedLink(owning.StoreLink):
+        def open(self):
+            locks.append(scene.database.value(held))
+            return super().open()
+
+    monkeypatch.setattr(owning, "StoreLink", WatchedLink)
+    rig.take_over()
+    assert (set(locks), scene.database.value(held)) == ({0}, 1)
 
 
 def test_idle_publishers_write_nothing_and_keep_their_roles(scene):
