@@ -1,4 +1,4 @@
-"""An emulated machine with one CPU, on a network that has only it and the servers of this run."""
+"""An emulated machine, on a network that has only it and the servers of this run."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,8 @@ PATIENCE = 300
 
 _CLONE_NEWNET = 0x40000000
 _TAP, _AGENT_PORT = "guest", 7000
-_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off panic=-1"
+# Any other clock is an emulated device, which is slow to read.
+_KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off panic=-1 tsc=reliable"
 _FILES = {
     "etc/hostname": "guest\n",
     "etc/hosts": f"127.0.0.1 localhost guest\n{HOST} db kafka\n",
@@ -49,8 +50,8 @@ def leave_the_network():
 class Guest(contextlib.AbstractContextManager):
     """Needs `leave_the_network` first. `root` is its file system, which may be added to until `make_disk`."""
 
-    def __init__(self):
-        self._system, self._workspace = debian.system(), Workspace()
+    def __init__(self, cpus=1):
+        self._cpus, self._system, self._workspace = cpus, debian.system(), Workspace()
         self.root, self._disk = self._workspace.path / "root", self._workspace.path / "disk"
         self.root.mkdir()
         run("tar", "--extract", "--numeric-owner", "--file", self._system / "root.tar", "-C", self.root)
@@ -79,7 +80,7 @@ class Guest(contextlib.AbstractContextManager):
         self._emulator = self._workspace.start(
             "the guest",
             [
-                *("qemu-system-x86_64", "-accel", "tcg", "-smp", "1", "-m", "2G", "-no-reboot"),
+                *("qemu-system-x86_64", "-accel", "tcg", "-smp", str(self._cpus), "-m", "2G", "-no-reboot"),
                 *("-nodefaults", "-display", "none", "-serial", "stdio", "-device", "virtio-rng-pci"),
                 *("-kernel", self._system / "vmlinuz", "-initrd", self._system / "initrd.img"),
                 *("-append", _KERNEL_OPTIONS, "-drive", disk),

@@ -56,6 +56,9 @@ class Pipeline(contextlib.AbstractContextManager):
             "topic": self._topic,
             "after_publish": mode.after_publish,
             "transactional": mode.transactional,
+            # The guest is slow: each worker's polls cost it dearly, and a takeover must fit into a lease.
+            "workers": 1,
+            "produce_timeout": 20,
         }
         sinks = {self._sink: {"topics": [self._topic], "python_batch": "effects:apply"}}
         options = "&options=-csynchronous_commit%3Doff" if mode.asynchronous_sink else ""

@@ -23,7 +23,7 @@ from tests.support.waiting import wait_until
 MODES = {
     5441: Mode("mark", publishers=2),
     5442: Mode("delete", "delete"),
-    5443: Mode("leave", "leave", publishers=2),
+    5443: Mode("leave", "leave"),
     5444: Mode("transactional mark", transactional=True, publishers=2),
     5445: Mode("transactional delete", "delete", transactional=True),
     5446: Mode("transactional leave", "leave", transactional=True),
@@ -39,6 +39,8 @@ EVENTS_BEFORE_A_CUT = 200
 _SETTINGS = """
 listen_addresses = '*'
 shared_buffers = 32MB
+jit = off
+autovacuum = off
 wal_writer_delay = 10s
 wal_writer_flush_after = 1GB
 wal_init_zero = off
@@ -94,7 +96,7 @@ class Outages(contextlib.ExitStack):
 
     def start(self):
         topics = Topics(self.enter_context(Kafka()).bootstrap, {"log_level": 0})
-        self.guest = self.enter_context(Guest())
+        self.guest = self.enter_context(Guest(cpus=2))
         _make_guest(self.guest)
         self._boot(*CLUSTERS, NO_FSYNC)
 
