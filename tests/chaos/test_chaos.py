@@ -23,7 +23,7 @@ def rig():
         yield rig
 
 
-@pytest.mark.parametrize("mode", ["mark", "leave"])
+@pytest.mark.parametrize("mode", ["mark", pytest.param("leave", marks=pytest.mark.long)])
 def test_random_faults_break_no_guarantee(rig, mode):
     verdict, done, surprises = orders.run(rig, seed=1, seconds=20, rate=RATE, after_publish=mode)
     assert done["repartition"] == 1
@@ -178,6 +178,7 @@ def commit_between_the_snapshots(scene):
             scene.wait_for(lambda: scene.source.value(between), "the first read", PATIENCE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mutant", "provoke", "finding"),
     [
@@ -193,6 +194,7 @@ def test_the_verdict_catches_a_broken_cursor(rig, mutant, provoke, finding):
         assert scene.verdict().counts()[finding] > 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mutant", "moment", "finding"),
     [

@@ -19,7 +19,7 @@ from tests.support.topics import Topics, unique_name
 from tests.support.waiting import wait_until
 from tests.support.writers import COMMON_OUTBOX, Writers
 
-pytestmark = [pytest.mark.xdist_group("debezium"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("debezium"), pytest.mark.timeout(600)]
 
 GUIDE = (ROOT / "docs" / "leaving-debezium.md").read_text()
 ADD_COLUMNS, DROP_SLOT, CREATE_SLOT, HIGHEST, UNSENT = re.findall(r"```sql\n(.*?)```", GUIDE, re.DOTALL)

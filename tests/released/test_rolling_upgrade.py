@@ -27,7 +27,7 @@ def stop(pair):
     assert [daemon.stop() for daemon in pair] == [0, 0]
 
 
-@pytest.mark.parametrize("after_publish", ["mark", "delete"])
+@pytest.mark.parametrize("after_publish", ["mark", pytest.param("delete", marks=pytest.mark.long)])
 def test_an_upgrade_under_load(released, relay, old_database, topics, topic, after_publish):
     database, sink = old_database, unique_name()
     settings = {

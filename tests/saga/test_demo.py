@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from relay.sandbox.demo import saga_audit, shop
 from tests.chaos import sagas as chaos
 
 
+@pytest.mark.long
 def test_the_demo_survives_declines_lost_replies_and_kills(relay):
     text = relay.run("demo", "--saga", timeout=220).stdout
     assert re.findall(r"SIGKILL to (\w+)", text) == ["payments", "orders"]
