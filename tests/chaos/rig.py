@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+from relay.errors import EXIT_CONFIG
 from relay.sandbox import Kafka, Postgres
 from tests.chaos.handler import CRASH_STATUS, SPARED
 from tests.support.databases import Database
@@ -21,6 +22,7 @@ IMPATIENT = {
     **QUICK_SESSIONS,
 }
 _STOPPED = "transactions_stopped"
+_REFUSED_START = "cannot be published: an outage (SQLSTATE 42"
 _BROKER = {
     "auto.create.topics.enable": False,
     "broker.session.timeout.ms": 4000,
@@ -108,14 +110,20 @@ class Fleet(contextlib.AbstractContextManager):
             return self.daemons.pop(name)
 
     def check_running(self):
-        """Also restarts a daemon whose handler has exited, as a service manager would."""
+        """Also restarts a daemon whose handler has exited, or which started while every mark failed.
+
+        At the start, such a failure counts as bad configuration.
+        """
         with self._lock:
             for name, daemon in self.daemons.copy().items():
                 status = daemon.returncode
-                assert status in (None, CRASH_STATUS), f"{name} ended by itself:\n{daemon.describe()}"
+                is_expected = status == CRASH_STATUS or (
+                    status == EXIT_CONFIG and _REFUSED_START in daemon.stderr
+                )
+                assert status is None or is_expected, f"{name} ended by itself:\n{daemon.describe()}"
                 if "publish" in daemon.arguments and _STOPPED in daemon.stderr:
                     raise AssertionError(f"{name} waits for an operator: {daemon.logs(_STOPPED)}")
-                if status == CRASH_STATUS:
+                if is_expected:
                     self.start(name)
 
     def surprises(self):

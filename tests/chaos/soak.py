@@ -162,7 +162,12 @@ class Soak(Orders):
     def owed(self, seconds):
         """Also each of this module's faults, spread over the run. An upgrade comes early, and all else after it."""
         own = self._own_faults()
-        owed = [*super().owed(seconds), *((seconds * n / (len(own) + 2), f) for n, f in enumerate(own, 1))]
+        # At this pace, the source would never stay up for as long as a repartition takes.
+        owed = [
+            (at, f._replace(subject="postgres-0") if f.kind == "repartition" else f)
+            for at, f in super().owed(seconds)
+        ]
+        owed += [*((seconds * n / (len(own) + 2), f) for n, f in enumerate(own, 1))]
         if not self.mode.upgrade:
             return owed
         later = [(at, fault._replace(is_possible=lambda: not self.fleet.released)) for at, fault in owed]
@@ -265,8 +270,15 @@ def _run(scene, seed, seconds, faults_a_minute, say):
     # Mostly short, so that events still flow between so many faults.
     pace = Pace(faults_a_minute, AT_ONCE, lambda chance: chance.triangular(0.05, 1, 0.05), arrears=20)
     injector, began = Injector(scene.fleet, scene.faults(slow=True), seed, say, pace), time.monotonic()
+
+    def is_over():
+        """The writers stop with the last draw, since a bad event may still have to get through the backlog."""
+        if over := time.monotonic() > scene.end:
+            scene.writers.stop()
+        return over
+
     with growth.Sampler(scene.watched) as sampler:
-        injector.run(lambda: time.monotonic() > scene.end, scene.owed(seconds))
+        injector.run(is_over, scene.owed(seconds))
     lasted, applied = time.monotonic() - began, scene.target.value("SELECT count(*) FROM effects")
     say(f"Faults are over, with {len(scene.writers.acknowledged):,} events written and {applied:,} applied")
     scene.settle()
