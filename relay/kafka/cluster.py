@@ -1,5 +1,6 @@
 """Admin requests about topics, offsets and groups, each with a timeout."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -57,12 +58,17 @@ class Cluster:
         self._settings = settings
         self._lock = threading.Lock()
         self._admin: AdminClient | None = None
+        self._has_dropped_a_client = False
         self._causes: list[str] = []
 
     @property
     def admin(self) -> AdminClient:
         with self._lock:
             if self._admin is None:
+                if self._has_dropped_a_client:
+                    # A failed future and its traceback form a cycle that keeps the old client, with its threads and
+                    # sockets. A daemon that waits out an outage allocates too little to start the collector.
+                    gc.collect()
                 causes = self._causes = []
 
                 def note(error: KafkaError) -> None:
@@ -84,7 +90,7 @@ class Cluster:
             causes = self._causes
             with self._lock:
                 if self._admin is admin:
-                    self._admin = None
+                    self._admin, self._has_dropped_a_client = None, True
             raise KafkaUnavailable("; ".join([f"Kafka: {reason}", *causes])) from None
 
     def ask_coordinator(self, call: str, **arguments: object) -> Any:

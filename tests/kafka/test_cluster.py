@@ -1,0 +1,32 @@
+"""Admin requests while Kafka is down."""
+
+import gc
+
+import psutil
+import pytest
+
+from relay.config import Settings
+from relay.errors import KafkaUnavailable
+from relay.kafka.cluster import Cluster
+from tests.support.proxy import Proxy
+
+
+@pytest.fixture
+def no_automatic_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_failed_requests_leave_no_clients_behind(brokers, no_automatic_collection):
+    def threads_after(failures):
+        for _ in range(failures):
+            with pytest.raises(KafkaUnavailable):
+                cluster.ping()
+        return psutil.Process().num_threads()
+
+    with Proxy(int(brokers.rpartition(":")[2])) as dead:
+        dead.cut()
+        cluster = Cluster(Settings(kafka={"brokers": f"127.0.0.1:{dead.port}"}), 0.05)
+        before = threads_after(2)
+        assert threads_after(8) < before + 8  # each client has four
