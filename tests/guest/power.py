@@ -1,7 +1,7 @@
 """Cuts the power under PostgreSQL while writers, publishers and sinks work, and checks what went through.
 
-The guest holds the outboxes and the sinks' databases. Kafka, the writers and the daemons are outside. Every mode runs
-at once, so that one cut and one boot serve them all.
+The guest holds the outboxes and the sinks' databases. Kafka, the writers and the daemons are outside. Several modes run
+at once, so that one cut and one boot serve them all. With every mode at once, the polls alone would saturate the guest.
 """
 
 import contextlib
@@ -30,7 +30,8 @@ MODES = {
     5447: Mode("mark, asynchronous sink", asynchronous_sink=True),
 }
 SINKS, NO_FSYNC = 5440, 5439
-CLUSTERS = (SINKS, *MODES)
+# Each has a guest and cuts of its own.
+GROUPS = ((5444, 5445, 5446), (5441, 5442, 5443, 5447))
 # Its outbox forgets commits that were acknowledged, which the checker must find.
 CONTROL = Mode("control: fsync = off")
 EVENTS_BEFORE_A_CUT = 200
@@ -83,7 +84,7 @@ def _url(cluster):
 
 def _make_guest(guest):
     guest.add(_FILES)
-    for cluster in (*CLUSTERS, NO_FSYNC):
+    for cluster in (SINKS, *MODES, NO_FSYNC):
         data = guest.root / f"srv/{cluster}"
         debian.run("cp", "--archive", guest.root / debian.EMPTY_CLUSTER, data)
         (data / "postgresql.conf").write_text(_SETTINGS + (_WITHOUT_FSYNC if cluster == NO_FSYNC else ""))
@@ -92,13 +93,14 @@ def _make_guest(guest):
 
 
 class Outages(contextlib.ExitStack):
-    """The guest, Kafka and a pipeline for each mode, and the cuts that are done to them."""
+    """The guest, Kafka and a pipeline for each mode of a group, and the cuts that are done to them."""
 
-    def start(self):
+    def start(self, group):
+        self._clusters = (SINKS, *group)
         topics = Topics(self.enter_context(Kafka()).bootstrap, {"log_level": 0})
         self.guest = self.enter_context(Guest(cpus=2))
         _make_guest(self.guest)
-        self._boot(*CLUSTERS, NO_FSYNC)
+        self._boot(*self._clusters, NO_FSYNC)
 
         shared = Database(_url(SINKS))
 
@@ -107,7 +109,7 @@ class Outages(contextlib.ExitStack):
             target = Database(_url(cluster)) if mode.asynchronous_sink else shared
             return self.enter_context(Pipeline(mode, topics, source, target))
 
-        self.pipelines = [pipeline(cluster, mode) for cluster, mode in MODES.items()]
+        self.pipelines = [pipeline(cluster, MODES[cluster]) for cluster in group]
         self.control = pipeline(NO_FSYNC, CONTROL)
         # The modes in which no cut is yet known to have undone finished work.
         self.untried = list(self.pipelines)
@@ -137,7 +139,7 @@ class Outages(contextlib.ExitStack):
             each.disconnect()
             if cut.kills_daemons:
                 each.kill_daemons()
-        self._boot(*CLUSTERS)
+        self._boot(*self._clusters)
         assert guest.shell("cat /srv/flushed") == "kept", "The cut lost a file that was flushed"
         assert "kept" not in guest.attempt("cat /srv/not-flushed")[1], "The cut kept what was not flushed"
         guest.shell("rm -f /srv/flushed /srv/not-flushed")
@@ -214,9 +216,13 @@ def _row(label, cells):
 
 def run(say):
     """Returns what failed."""
+    return [failure for group in GROUPS for failure in _run_group(group, say)]
+
+
+def _run_group(group, say):
     with Outages() as outages:
-        outages.start()
-        say("Every mode carries events")
+        outages.start(group)
+        say(f"Events flow with {'; '.join(MODES[cluster].name for cluster in group)}")
         for number, cut in enumerate((*CUTS, *SPARE_CUTS)):
             if number >= len(CUTS) and not outages.untried:
                 break
