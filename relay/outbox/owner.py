@@ -52,6 +52,8 @@ class Owner:
         token, candidacy = secrets.randbits(63), self._candidacy
         with closing(StoreLink(self._settings)) as link:  # the lock's connection is in a transaction
             working = link.open()
+            if working.intents.owner() != old:  # on an overloaded server, a renewal can outlast two looks
+                return
             # Only now, since nothing renews the lock until the term begins, and opening can be slow.
             store.intents.keep_token(token, renewing=False)
             if candidacy.store_token(working, old, token) and candidacy.begin_term(working, old, token):
