@@ -96,7 +96,7 @@ class Outages(contextlib.ExitStack):
     """The guest, Kafka and a pipeline for each mode of a group, and the cuts that are done to them."""
 
     def start(self, group):
-        self._clusters = (SINKS, *group)
+        self._clusters, self.lost_a_file = (SINKS, *group), False
         topics = Topics(self.enter_context(Kafka()).bootstrap, {"log_level": 0})
         self.guest = self.enter_context(Guest(cpus=2))
         _make_guest(self.guest)
@@ -141,7 +141,8 @@ class Outages(contextlib.ExitStack):
                 each.kill_daemons()
         self._boot(*self._clusters)
         assert guest.shell("cat /srv/flushed") == "kept", "The cut lost a file that was flushed"
-        assert "kept" not in guest.attempt("cat /srv/not-flushed")[1], "The cut kept what was not flushed"
+        # The kernel may write it out unasked, so not every cut loses it.
+        self.lost_a_file |= "kept" not in guest.attempt("cat /srv/not-flushed")[1]
         guest.shell("rm -f /srv/flushed /srv/not-flushed")
         if cut.kills_daemons:
             for each in pipelines:
@@ -233,6 +234,8 @@ def _run_group(group, say):
         outages.carry_new_events()
         verdicts = {pipeline.mode.name: _verdict(pipeline) for pipeline in outages.pipelines}
         failures = [f"no cut undid finished work of {each.mode.name}" for each in outages.untried]
+        if not outages.lost_a_file:
+            failures.append("every cut kept what was not flushed")
 
     say(_row("", [*control[0], *control[1]]))
     for name, (figures, faults) in {**verdicts, CONTROL.name: control}.items():
