@@ -63,12 +63,13 @@ class Cluster:
 
     @property
     def admin(self) -> AdminClient:
+        if self._has_dropped_a_client:
+            # A failed future and its traceback form a cycle that keeps the old client, with its threads and
+            # sockets. A daemon that waits out an outage allocates too little to start the collector.
+            self._has_dropped_a_client = False
+            gc.collect()
         with self._lock:
             if self._admin is None:
-                if self._has_dropped_a_client:
-                    # A failed future and its traceback form a cycle that keeps the old client, with its threads and
-                    # sockets. A daemon that waits out an outage allocates too little to start the collector.
-                    gc.collect()
                 causes = self._causes = []
 
                 def note(error: KafkaError) -> None:

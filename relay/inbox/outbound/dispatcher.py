@@ -96,7 +96,7 @@ class Dispatcher:
         self._unrecorded = [call for call in self._unrecorded if call not in settled]
         self._judge.wrongly_parked.clear()
         self._unstarted += map(self._queue.read, claimed)
-        if claims:
+        if claims and not self._stopping.is_set():  # `close` gives back what a slow claim has brought
             self._start(conn)
         self._report(settled, outcome)
         self._follow_outage(conn)

@@ -107,8 +107,11 @@ class TenantOwners:
     def _take_over(self) -> None:
         """Stores every token, then asks Kafka about all of the outboxes at once, and then resolves each."""
         self._cluster.ping()
-        self._next_renewal, won, senders = 0.0, [], []
         with closing(TenantsLink(self._settings)) as link:  # the locks' connection is in a transaction
+            # Before the bids' locks are taken: connecting can be slow, and a renewal can outlast two looks.
+            owners = self._rows.read(link.connect(), [bid.tenant.name for bid in self._bids])
+            self._bids = [bid for bid in self._bids if owners.get(bid.tenant.name) == bid.old]
+            self._next_renewal, won, senders = 0.0, [], []
             for bid in self._bids:
                 with self._working_on(bid.tenant, link, ends=False) as store:
                     if self._candidacies[bid.tenant].store_token(store, bid.old, bid.token):

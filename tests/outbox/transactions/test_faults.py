@@ -94,6 +94,14 @@ def test_a_takeover_opens_its_connection_before_its_lease_begins(scene, monkeypa
     assert (set(locks), scene.database.value(held)) == ({0}, 1)
 
 
+def test_an_owner_whose_lock_is_back_at_the_last_look_is_not_replaced(scene):
+    """The standby is given what two looks see if both fall into a slow renewal."""
+    first, second = scene.rig(), scene.rig()
+    term, store = first.take_over(), second.owner.link.open()
+    second.owner._take_over(store, store.intents.owner()._replace(is_alive=False))
+    assert store.intents.owner().token == term.token
+
+
 def test_idle_publishers_write_nothing_and_keep_their_roles(scene):
     owner = scene.start()
     owner.wait_for_log("took_over")
