@@ -140,6 +140,7 @@ def fail_everything(scene):
         scene.wait_for(parked_on_both_sides, "a good event to be parked", PATIENCE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mutant", "provoke", "finding", "env"),
     [

@@ -141,6 +141,7 @@ def test_scram_waits_out_a_withdrawn_acl(secured, flow):
     flow.ends_without_showing(password)
 
 
+@pytest.mark.long
 def test_a_rotated_scram_password_is_read_from_its_file(secured, flow, relay):
     old, new = unique_name("old-secret"), unique_name("new-secret")
     file = relay.workspace.write("kafka-password", old + "\n")

@@ -259,6 +259,7 @@ def test_replication_on_three_brokers(replicas, in_sync, least, problem, fix):
     )
 
 
+@pytest.mark.long
 def test_missing_replicas_and_a_forbidden_topic_are_fixed_by_kafkas_tools(database):
     properties = {
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",

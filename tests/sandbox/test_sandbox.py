@@ -70,6 +70,7 @@ def test_the_printed_servers_work_on_loopback_and_ctrl_c_removes_them(relay, tem
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.long
 def test_three_brokers_replicate_and_nothing_survives_sigkill_even_if_frozen(relay, temporary):
     sandbox, variables, family = start_sandbox(relay, temporary, "--brokers", "3")
     topics = Topics(variables["RELAY_KAFKA_BROKERS"])

@@ -254,5 +254,6 @@ def test_what_is_read_does_not_grow_with_the_events_that_wait(database, app, ana
     if analyzed:
         database.execute("ANALYZE relay.scheduled_events")
     rows, pages = work()
-    assert 10 <= rows < 1000
-    assert pages < 1500
+    # Other sessions' snapshots decide how many dead rows are still read. One scan of the table would read 20,000.
+    assert 10 <= rows < 5000
+    assert pages < 3000
