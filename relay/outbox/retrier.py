@@ -31,6 +31,7 @@ _SHORT_PROBE = 1.0
 # Longer than an idle poll: probes that time out one after another must not keep a lane to themselves.
 _LANE_REST = 0.2
 _QUIET_PROBES = 3
+_TRIES_IN_A_ROW = 2
 _RELEASED_AT_ONCE = 50_000
 _ORPHAN_PAGE = 500
 _ORPHAN_INTERVAL = 5.0
@@ -170,12 +171,15 @@ class Retrier:
         """Tries the oldest event of each hold, if it is still due. Returns None unless each got an answer."""
         store = self.link.open()
         claim = partial(store.claim_heads, lane, holds)
-        try:
-            batch = publish_batch(store, self._delivery, claim, probe_timeout=probe_timeout)
-        except UnknownTopics as unknown:
-            self._delivery.fetch_metadata(store.conn, unknown.topics)
-            return None
-        except (psycopg.errors.LockNotAvailable, BatchAborted):
+        for _ in range(_TRIES_IN_A_ROW):  # what was fetched may be too old by the next probe
+            try:
+                batch = publish_batch(store, self._delivery, claim, probe_timeout=probe_timeout)
+                break
+            except UnknownTopics as unknown:
+                self._delivery.fetch_metadata(store.conn, unknown.topics)
+            except (psycopg.errors.LockNotAvailable, BatchAborted):
+                return None
+        else:
             return None
         assert batch
         if batch.unavailable:

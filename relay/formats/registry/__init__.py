@@ -20,8 +20,6 @@ from relay.postgres.catalog import Column
 
 _LONG_KEY_BYTES = 8  # as Java's LongSerializer writes, which can look framed
 _SUBJECT_FIELDS = ("topic", "aggregate_type", "event_type")
-# A payload is parked only by a schema that was fetched this recently: it may be for a version that is just registered.
-_LATEST_MAX_AGE = 1.0
 
 
 class FramedReader:
@@ -79,7 +77,7 @@ class Registered(Format):
         try:
             return codec.write(payload, row.event_type)
         except Misfit as misfit:
-            self._codec_of(subject, _LATEST_MAX_AGE)  # raises SchemaNeeded if it is older
+            self._schemas.confirm_latest(subject, codec)
             raise BadEvent(misfit.explain("payload", codec.id, subject.name)) from None
 
     def key_for_topic(self, key: bytes, topic: bytes) -> bytes:
@@ -135,9 +133,9 @@ class Registered(Format):
     def recognises_key(self, key: bytes) -> bool:
         return is_framed(key) and len(key) != _LONG_KEY_BYTES
 
-    def _codec_of(self, subject: Subject, max_age: float | None = None) -> Codec:
+    def _codec_of(self, subject: Subject) -> Codec:
         try:
-            return self._schemas.get(subject, max_age)
+            return self._schemas.get(subject)
         except UnusableSchema as error:
             raise MustWait(str(error)) from None
 

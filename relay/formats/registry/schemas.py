@@ -2,7 +2,8 @@
 
 import importlib
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from relay.config import RegistrySettings
@@ -12,6 +13,7 @@ from relay.formats.registry.codec import Codec
 
 _SUBJECT_MAX_AGE = 10.0
 _REFUSAL_MAX_AGE = 2.0
+_CONFIRMED_FOR = 1.0  # so that a flood of misfits costs one request a second
 _WANTED_FOR = 30.0
 _LONGEST_REFRESH = 10.0
 
@@ -53,47 +55,66 @@ class Schemas:
         self._client = client.RegistryClient(settings)
         self._answers: dict[Request, _Answer] = {}
         self._wanted: dict[Request, float] = {}  # asked for in vain, and when
+        self._confirmed: dict[Subject, _Answer] = {}  # fetched because a payload did not fit
         self.failure: str | None = None  # while it is set, only `refresh` asks the registry
         self._failed_at = 0.0
         self.last_missed = float("-inf")  # when a schema was last needed during a failure
 
-    def get(self, request: Request, max_age: float | None = None) -> Codec:
+    def get(self, request: Request) -> Codec:
         """Raises SchemaNeeded if the registry must be asked first, or UnusableSchema."""
         answer = self._answers.get(request)
-        if answer and answer.codec and max_age is None:
+        if answer and answer.codec:
             return answer.codec
         now = self._wanted[request] = time.monotonic()
-        if answer and answer.codec and now - answer.at <= (max_age or 0):
-            return answer.codec
-        if answer and not answer.codec and now - answer.at <= 2 * _REFUSAL_MAX_AGE:
+        if answer and now - answer.at <= 2 * _REFUSAL_MAX_AGE:
             raise UnusableSchema(answer.refusal)
-        if self.failure:
-            self.last_missed = now
-        raise SchemaNeeded(self.failure, lambda: self._fetch_unless_down(request, now))
+        raise self._needed(partial(self._fetch_unless_answered, request, now))
 
-    def _fetch_unless_down(self, request: Request, since: float) -> None:
+    def confirm_latest(self, subject: Subject, codec: Codec) -> None:
+        """Comes before a payload is parked for not fitting `codec`. Raises SchemaNeeded to have the registry asked.
+
+        The payload may be for a version that was registered a moment ago, so no routine fetch is recent enough.
+        """
+        now, confirmed = time.monotonic(), self._confirmed.get(subject)
+        if not (confirmed and confirmed.codec is codec and now - confirmed.at <= _CONFIRMED_FOR):
+            self._wanted[subject] = now
+            raise self._needed(partial(self._confirm, subject))
+
+    def _needed(self, fetch: Callable[[], None]) -> SchemaNeeded:
+        if self.failure:
+            self.last_missed = time.monotonic()
+        return SchemaNeeded(self.failure, fetch)
+
+    def _confirm(self, subject: Subject) -> None:
+        self._confirmed[subject] = self._fetch_unless_down(subject)
+
+    def _fetch_unless_answered(self, request: Request, since: float) -> None:
         answer = self._answers.get(request)
-        if answer and answer.at >= since:
-            return
+        if not (answer and answer.at >= since):
+            self._fetch_unless_down(request)
+
+    def _fetch_unless_down(self, request: Request) -> _Answer:
         if (
             self.failure and time.monotonic() - self._failed_at < _WANTED_FOR
         ):  # longer, nothing calls `refresh`
             self._wanted[request] = self.last_missed = time.monotonic()
             raise RegistryUnavailable(self.failure)
-        self.fetch(request)
+        return self.fetch(request)
 
-    def fetch(self, request: Request) -> None:
+    def fetch(self, request: Request) -> _Answer:
         """Blocks. Raises RegistryUnavailable."""
         try:
             codec = self._client.codec(request)
         except UnusableSchema as error:
-            self._answers[request] = _Answer(None, str(error), time.monotonic())
+            answer = _Answer(None, str(error), time.monotonic())
         except RegistryUnavailable as error:
             self.failure, self._failed_at = str(error), time.monotonic()
             raise
         else:
-            self._answers[request] = _Answer(codec, "", time.monotonic())
+            answer = _Answer(codec, "", time.monotonic())
             self._wanted.pop(request, None)
+        self._answers[request] = answer
+        return answer
 
     def refresh(self) -> None:
         """Fetches what was asked for in vain, and subjects' new versions. Raises RegistryUnavailable if any failed."""

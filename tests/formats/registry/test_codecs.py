@@ -8,6 +8,7 @@ import uuid
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import google.type.date_pb2
 import pytest
@@ -117,6 +118,15 @@ def topic_for(registry, *schema, part="value", **options):
 def test_avro_is_read_as_json(registry):
     event = read(registry, registry.avro(EVERYTHING, AS_AVRO, {"Item": ITEM}))
     assert (event.problem, event.raw.decode()) == (None, AS_JSON)
+
+
+def test_a_payload_is_not_parked_by_a_schema_fetched_just_before_its_version(registry):
+    topic = topic_for(registry, avro_record(n="int"))
+    assert registry.from_avro(write(registry, topic, '{"n": 1}').value) == {"n": 1}
+    registry.register(f"{topic}-value", avro_record(n="int", note=("string", "")))
+    with mock.patch("relay.formats.registry.schemas.time", monotonic=lambda: 0.0):  # as if no time had passed
+        written = write(registry, topic, '{"n": 2, "note": "new"}')
+    assert registry.from_avro(written.value) == {"n": 2, "note": "new"}
 
 
 def test_json_is_written_as_avro(registry):
