@@ -26,17 +26,26 @@ WHERE locktype = 'relation' AND relation = {sequence}::oid AND pid IS DISTINCT F
   AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 
 -- name: possible_floors
--- A stored floor above our horizon was safe for whoever stored it. A sweep starts from the bottom, and so
--- lowers a floor that has a ready row under it.
-SELECT generation, {basis}, floors IS NOT NULL, {floors},
-       ARRAY(SELECT least(l.ceiling, (
-                 SELECT {order} - 1 FROM {table} o
-                 WHERE {unheld} AND {order} <= l.ceiling AND {order} > CASE WHEN %(sweep)s THEN {bottom} ELSE l.floor END
-                 ORDER BY {order} LIMIT 1))
-             FROM (SELECT lane, floor, greatest(floor, %(horizon)s::bigint) AS ceiling
-                   FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor) l
-             ORDER BY l.lane)
-FROM {schema}.outboxes WHERE outbox = {outbox};
+-- For each lane: its floor, how far it is published or held, and whether the read stopped only at its limit of rows.
+-- A stored floor above our horizon was safe for whoever stored it. A sweep starts at `swept`, and so finds a ready
+-- row under a floor. No read starts above the floor, which a release may have dropped meanwhile.
+SELECT generation, {basis}, floors IS NOT NULL, {floors}, found.reached, found.cut_short
+FROM {schema}.outboxes, (
+    SELECT array_agg(coalesce(stop.id - 1, l.ceiling) ORDER BY l.lane) AS reached,
+           array_agg(stop.is_ready IS FALSE ORDER BY l.lane) AS cut_short
+    FROM (SELECT lane, least(floor, (%(swept)s::bigint[])[lane + 1]) AS start,
+                 greatest(floor, %(horizon)s::bigint) AS ceiling
+          FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor OFFSET 0) l
+    LEFT JOIN LATERAL (
+        SELECT id, is_ready
+        FROM (SELECT {order} AS id, {has_no_hold} AS is_ready,
+                     row_number() OVER (ORDER BY {order} ROWS CURRENT ROW) AS place
+              FROM {table} o WHERE {lane} = l.lane AND {pending} AND {order} > l.start AND {order} <= l.ceiling
+              ORDER BY {order} LIMIT %(rows)s::int) passed
+        WHERE is_ready OR place = %(rows)s::int LIMIT 1
+    ) stop ON true
+) found
+WHERE outbox = {outbox};
 
 -- name: store_floors
 UPDATE {schema}.outboxes SET generation = generation + 2, floors = %(floors)s::bigint[], floor_basis = %(basis)s

@@ -7,11 +7,13 @@
 -- name: rows_of_lane
 {table} o WHERE {lane} = l.lane AND {pending} ORDER BY {order};
 
--- name: unheld
+-- name: has_no_hold
 -- A scalar subquery is never planned as a hash of every hold.
-{lane} = l.lane AND {pending}
-AND ((SELECT NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox}))
-     OR (SELECT true FROM {schema}.outbox_holds h WHERE h.outbox = {outbox} AND h.hold = {hold}) IS NULL);
+((SELECT NOT EXISTS (SELECT FROM {schema}.outbox_holds WHERE outbox = {outbox}))
+ OR (SELECT true FROM {schema}.outbox_holds h WHERE h.outbox = {outbox} AND h.hold = {hold}) IS NULL);
+
+-- name: unheld
+{lane} = l.lane AND {pending} AND {has_no_hold};
 
 -- name: ready
 {unheld} AND {order} > coalesce({floors}[l.lane + 1], {bottom});

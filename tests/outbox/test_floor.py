@@ -6,10 +6,13 @@ import subprocess
 import psycopg
 import pytest
 
+from relay.outbox.batch import Stop
 from relay.outbox.store import floors, horizon, open_store
 from relay.outbox.store.horizon import BOTTOM
 from relay.outbox.store.lanes import LaneStore
+from relay.outbox.store.mapping import LANES
 from relay.postgres.connection import Connection, connect
+from relay.postgres.pipeline import Statement
 from relay.sandbox.postgres import Postgres, find_binaries
 from tests.outbox.rig import ids, insert, insert_many, pending
 from tests.support.databases import Database
@@ -25,7 +28,7 @@ class Keeper:
         self._floors = self.outbox.floors
 
     def raise_floors(self, *, sweep=False):
-        self._floors.next_sweep = 0 if sweep else float("inf")
+        self._floors.sweep.due = 0 if sweep else float("inf")
         self._floors.raise_floors()
         return self.floors()
 
@@ -156,6 +159,43 @@ def test_a_sweep_finds_rows_reset_by_hand_and_the_setting_needs_none(keeper, rig
     assert min(keeper.raise_floors(sweep=True)) == 4
     rig.publish()
     assert pending(database) == []
+
+
+@pytest.fixture
+def climbing(keeper, rig, database, monkeypatch):
+    """One aggregate's 2,000 rows wait for a missing topic, and the keeper passes 300 of them at a time."""
+    monkeypatch.setattr(floors, "_STEP_ROWS", 300)
+    monkeypatch.setattr(floors, "_LONGEST_CLIMB", 0)
+    insert_many(database, 2000, aggregates=1)
+    keeper.outbox.start_publishing(rig.health)
+    with keeper.conn.atomic(None):
+        batch = keeper.outbox.claim(LANES, Statement(b"SELECT"))
+        keeper.outbox.holds.open([(batch.rows[0], Stop("waiting", "no such topic"))], {})
+    return keeper
+
+
+def test_it_climbs_over_held_rows_in_steps(climbing):
+    assert [min(climbing.raise_floors()) for _ in range(7)] == [299, 598, 897, 1196, 1495, 1794, 2000]
+
+
+def test_a_sweep_goes_on_where_it_stopped_and_keeps_the_floor_meanwhile(climbing, database):
+    while min(climbing.raise_floors()) < 2000:
+        pass
+    [lane] = database.column("SELECT lane FROM relay.outbox_holds")
+    [[other]] = climbing.conn.execute(
+        b"SELECT aggregate_id FROM (SELECT n::text AS aggregate_id FROM generate_series(1, 999) n) o WHERE "
+        + climbing.outbox.fragments["lane"].as_bytes()
+        + b" = %d LIMIT 1" % (lane % LANES)
+    )
+    database.execute("UPDATE outbox SET aggregate_id = %s WHERE id = 1000", [other])
+    assert [min(climbing.raise_floors(sweep=True)) for _ in range(4)] == [2000, 2000, 2000, 999]
+
+
+def test_a_sweep_that_is_under_way_does_not_pass_rows_released_behind_it(climbing, topic):
+    for _ in range(3):
+        climbing.raise_floors(sweep=True)
+    climbing.outbox.holds.release_destination((topic, -1), 10)
+    assert min(climbing.raise_floors(sweep=True)) < 1
 
 
 @pytest.mark.parametrize("release", ["retry", "discard", "deleted by hand", "topic created"])
@@ -352,7 +392,7 @@ def test_a_sweep_that_cannot_finish_leaves_the_keeper_its_other_work(rig, databa
     run = Connection.run
 
     def time_out_in_a_sweep(conn, query, **parameters):
-        if parameters.get("sweep"):
+        if parameters.get("swept"):
             run(conn, b"SET LOCAL statement_timeout = 1; SELECT pg_sleep(60)")
         return run(conn, query, **parameters)
 

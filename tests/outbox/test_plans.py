@@ -83,7 +83,7 @@ class Table:
     def raise_floors(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(horizon, "TRAIL", 0)
-            self.outbox.floors.next_sweep = 0
+            self.outbox.floors.sweep.due = 0
             self.outbox.floors.raise_floors()
 
 
@@ -165,7 +165,12 @@ def test_a_retry_reads_only_its_holds(table):
 
 
 def test_raising_floors_reads_one_row_of_each_lane(table):
-    table.assert_reads("possible_floors", LANES + 2, horizon=10**9, sweep=False)
+    table.assert_reads("possible_floors", LANES + 2, horizon=10**9, swept=None, rows=1000)
+
+
+def test_a_sweep_reads_only_so_many_held_rows_at_a_time(table):
+    bottom = integers([horizon.BOTTOM] * LANES)
+    table.assert_reads("possible_floors", 2 * 20 * LANES + 2, horizon=10**9, swept=bottom, rows=20)
 
 
 def test_the_metrics_read_a_sample(table):

@@ -14,11 +14,35 @@ from relay.postgres.queries import Queries
 
 # Each write leaves a dead row, which every poll reads while a snapshot is held open.
 _WORTH_WRITING = 256
-_SWEEP_SHARE = 0.01
+# Of each lane, in one statement. Unbounded, it would time out on a large held backlog, and so would every poll.
+_STEP_ROWS = 1000
+_LONGEST_CLIMB = 0.5
+_TOP = 2**63 - 1
+_SWEEP_SHARE, _UNFINISHED_SWEEP_SHARE = 0.01, 0.1
 _SHORTEST_SWEEP_INTERVAL, _LONGEST_SWEEP_INTERVAL = 5.0, 60.0
 _SAMPLE_INTERVAL = 0.25
 # Unwatched for longer, the sequence may have gone back and passed its old value again.
 _LONGEST_SAMPLE_GAP = 2.0
+
+
+class Sweep:
+    """When the read from the bottom next goes on, and how far it has come. It outlives a connection."""
+
+    def __init__(self) -> None:
+        self.due = 0.0
+        self.positions = [BOTTOM] * LANES
+        self._seconds = 0.0
+
+    def advance(self, started: float, reached: list[int], cut_short: list[bool]) -> None:
+        took = time.monotonic() - started
+        self._seconds += took
+        if any(cut_short):
+            self.positions = [id if more else _TOP for id, more in zip(reached, cut_short, strict=True)]
+            self.due = started + took / _UNFINISHED_SWEEP_SHARE
+            return
+        # Not too seldom: a sweep is the first to visit the dead rows that `BacklogFloors` passed since the last.
+        interval = min(max(self._seconds / _SWEEP_SHARE, _SHORTEST_SWEEP_INTERVAL), _LONGEST_SWEEP_INTERVAL)
+        self.due, self.positions, self._seconds = started + interval, [BOTTOM] * LANES, 0.0
 
 
 class Floors:
@@ -27,33 +51,45 @@ class Floors:
     def __init__(self, conn: Connection, queries: Queries, begin: bytes) -> None:
         self._conn, self.queries, self._begin = conn, queries, begin
         self._horizon = Horizon(conn, queries)
-        self.next_sweep = 0.0
-        self._behind = True  # some lane has a ready row below the horizon
+        self.sweep = Sweep()
+        self._behind = True  # some floor is below the horizon
 
     def may_rise(self) -> bool:
         """Asks at most one cheap question, which is all that an idle relay does between sweeps."""
-        return self._behind or time.monotonic() >= self.next_sweep or not self._horizon.is_at_end()
+        return self._behind or time.monotonic() >= self.sweep.due or not self._horizon.is_at_end()
 
     def raise_floors(self) -> None:
-        conn, horizon, queries = self._conn, self._horizon, self.queries
-        horizon.advance()
+        """Takes at most one step of a sweep, and then passes held rows for as long as `_LONGEST_CLIMB`."""
+        self._horizon.advance()
         started = time.monotonic()
-        if sweep := started >= self.next_sweep:
-            self.next_sweep = started + _LONGEST_SWEEP_INTERVAL  # if it times out, other work gets its turn
+        if started >= self.sweep.due:
+            self.sweep.due = started + _LONGEST_SWEEP_INTERVAL  # if it times out, other work gets its turn
+            reached, cut_short = self._step(self.sweep.positions)
+            self.sweep.advance(started, reached, cut_short)
+            if not any(cut_short):
+                return
+        while any(self._step(None)[1]) and time.monotonic() < started + _LONGEST_CLIMB:
+            pass
+
+    def _step(self, swept: list[int] | None) -> tuple[list[int], list[bool]]:
+        """Returns how far each lane was read, and whether it has more held rows to pass."""
+        conn, horizon, queries = self._conn, self._horizon, self.queries
         with conn.atomic(self._begin):
-            [(generation, basis, stored, valid, possible)] = conn.run(
-                queries["possible_floors"], horizon=horizon.id, sweep=sweep
+            [(generation, basis, stored, valid, reached, cut_short)] = conn.run(
+                queries["possible_floors"],
+                horizon=horizon.id,
+                swept=swept and integers(swept),
+                rows=_STEP_ROWS,
             )
-            self._behind = min(possible) < horizon.id
             current = valid or [BOTTOM] * LANES
+            lanes = zip(reached, current, cut_short, strict=True)
+            possible = [max(new, old) if more else new for new, old, more in lanes]
+            self._behind = min(possible) < horizon.id
             moves = [new - old for new, old in zip(possible, current, strict=True)]
             worthwhile = min(moves) < 0 or max(moves) >= _WORTH_WRITING or (stored and valid is None)
             if worthwhile and basis == horizon.basis:
                 conn.run(queries["store_floors"], floors=possible, basis=basis, generation=generation)
-        if sweep:
-            # Not too seldom: a sweep is the first to visit the dead rows that `BacklogFloors` passed since the last.
-            interval = (time.monotonic() - started) / _SWEEP_SHARE
-            self.next_sweep = started + min(max(interval, _SHORTEST_SWEEP_INTERVAL), _LONGEST_SWEEP_INTERVAL)
+        return reached, cut_short
 
 
 class FloorState(NamedTuple):

@@ -163,8 +163,8 @@ class LaneStore(Store):
 
     def _continue_from(self, previous: Store | None) -> None:
         if isinstance(previous, LaneStore):
-            self._losses, self.floors.next_sweep = previous._losses, previous.floors.next_sweep
-            self._on_backlog = previous._on_backlog
+            self._losses, self._on_backlog = previous._losses, previous._on_backlog
+            self.floors.sweep = previous.floors.sweep
 
     def _settle_nothing(self) -> None:
         self.settlement.settle([])
@@ -197,6 +197,6 @@ class LaneStore(Store):
             "outbox/floors", "stored_floors" if self.has_floor else "no_floors", **parts
         )
         parts["is_among"] = fragment(file, f"{kind}_is_among", **parts)
-        for name in ("is_wanted", "backlog_rows", "rows_of_lane", "unheld", "ready"):
+        for name in ("is_wanted", "backlog_rows", "rows_of_lane", "has_no_hold", "unheld", "ready"):
             parts[name] = fragment(file, name, **parts)
         return parts
