@@ -137,8 +137,8 @@ class Injector:
         self._chance = random.Random(seed)
         self._busy = {}
 
-    def run(self, finished, owed=()):
-        """Does faults until `finished()`, and returns once all are mended.
+    def run(self, finished, owed=(), held_off=lambda: False):
+        """Does faults until `finished()`, and returns once all are mended. None is drawn while `held_off()`.
 
         Whatever is drawn, it also does each (seconds, fault) of `owed`, as soon after that time as it can.
         """
@@ -148,7 +148,7 @@ class Injector:
             self.check()
             now = time.monotonic()
             owed = [(at, f) for at, f in owed if now < began + at or not self.start(f, 0.75 * f.longest)]
-            if self._faults and now >= due:
+            if self._faults and now >= due and not held_off():
                 [fault] = self._chance.choices(self._faults, [fault.weight for fault in self._faults])
                 seconds = fault.longest * pace.length(self._chance)
                 gap = self._chance.uniform(0, 120 / pace.a_minute)

@@ -14,6 +14,7 @@ from relay.sandbox import SchemaRegistry
 from tests.chaos import growth
 from tests.chaos.faults import BROKER_SUBJECT, Fault, Injector, Missed, Pace, cut, frozen, standard_faults
 from tests.chaos.hosts import HostPair
+from tests.chaos.lag import Lag
 from tests.chaos.orders import PUBLISHERS, SETTLE_SECONDS, SINKS, SLOW_BAD_EVENT, Orders
 from tests.chaos.rig import POSTGRES, Fleet, Rig
 from tests.support.proxy import Proxy
@@ -236,6 +237,12 @@ class Soak(Orders):
         if not noticed:
             raise Missed
 
+    def effects(self):
+        return self.target.value("SELECT count(*) FROM effects")
+
+    def lag(self):
+        return Lag(lambda: len(self.writers.acknowledged), self.effects, self._rate)
+
     def watched(self):
         """The daemons that live through the whole run, or since its upgrade."""
         names = self.fleet.spared - self.fleet.released
@@ -277,9 +284,10 @@ def _run(scene, seed, seconds, faults_a_minute, say):
             scene.writers.stop()
         return over
 
-    with growth.Sampler(scene.watched) as sampler:
-        injector.run(is_over, scene.owed(seconds))
-    lasted, applied = time.monotonic() - began, scene.target.value("SELECT count(*) FROM effects")
+    # A fault that strikes a stalled relay tests little, and without a rest most events would pass after the last.
+    with growth.Sampler(scene.watched) as sampler, scene.lag() as lag:
+        injector.run(is_over, scene.owed(seconds), lambda: lag.is_high)
+    lasted, applied = time.monotonic() - began, scene.effects()
     say(f"Faults are over, with {len(scene.writers.acknowledged):,} events written and {applied:,} applied")
     scene.settle()
     say("Settled")

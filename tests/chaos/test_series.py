@@ -8,6 +8,7 @@ import pytest
 
 from tests.chaos import growth
 from tests.chaos.faults import Fault, Injector, Missed
+from tests.chaos.lag import Lag
 from tests.chaos.series import FINDINGS, OVERHEAD, SHORTEST_RUN, Series, report
 from tests.chaos.soak import Mode, Result
 
@@ -73,6 +74,15 @@ def test_a_fault_counts_as_what_it_amounted_to():
     injector = Injector(SimpleNamespace(check_running=lambda: None), [], seed=1)
     injector.run(lambda: True, [(0, fault) for fault in faults])
     assert (injector.done, injector.missed) == ({"aimed": 1, "plain": 1}, {"aimed": 1})
+
+
+def test_faults_wait_from_a_high_lag_until_the_sinks_have_nearly_caught_up():
+    behind, states = iter([2000, 2600, 2000, 1000, 2000]), []
+    lag = Lag(written=lambda: 9000, applied=lambda: 9000 - next(behind), rate=100)
+    for _ in range(5):
+        lag.measure()
+        states.append(lag.is_high)
+    assert states == [False, True, True, False, False]
 
 
 @pytest.mark.parametrize(
