@@ -163,10 +163,10 @@ def test_a_sweep_finds_rows_reset_by_hand_and_the_setting_needs_none(keeper, rig
 
 @pytest.fixture
 def climbing(keeper, rig, database, monkeypatch):
-    """One aggregate's 2,000 rows wait for a missing topic, and the keeper passes 300 of them at a time."""
+    """One aggregate's 2,060 rows wait for a missing topic, and the keeper passes 300 of them at a time."""
     monkeypatch.setattr(floors, "_STEP_ROWS", 300)
     monkeypatch.setattr(floors, "_LONGEST_CLIMB", 0)
-    insert_many(database, 2000, aggregates=1)
+    insert_many(database, 2060, aggregates=1)
     keeper.outbox.start_publishing(rig.health)
     with keeper.conn.atomic(None):
         batch = keeper.outbox.claim(LANES, Statement(b"SELECT"))
@@ -175,12 +175,12 @@ def climbing(keeper, rig, database, monkeypatch):
 
 
 def test_it_climbs_over_held_rows_in_steps(climbing):
-    assert [min(climbing.raise_floors()) for _ in range(7)] == [299, 598, 897, 1196, 1495, 1794, 2000]
+    assert [min(climbing.raise_floors()) for _ in range(7)] == [299, 598, 897, 1196, 1495, 1794, 2060]
 
 
 def test_a_sweep_goes_on_where_it_stopped_and_keeps_the_floor_meanwhile(climbing, database):
-    while min(climbing.raise_floors()) < 2000:
-        pass
+    for _ in range(7):
+        climbing.raise_floors()
     [lane] = database.column("SELECT lane FROM relay.outbox_holds")
     [[other]] = climbing.conn.execute(
         b"SELECT aggregate_id FROM (SELECT n::text AS aggregate_id FROM generate_series(1, 999) n) o WHERE "
@@ -188,7 +188,7 @@ def test_a_sweep_goes_on_where_it_stopped_and_keeps_the_floor_meanwhile(climbing
         + b" = %d LIMIT 1" % (lane % LANES)
     )
     database.execute("UPDATE outbox SET aggregate_id = %s WHERE id = 1000", [other])
-    assert [min(climbing.raise_floors(sweep=True)) for _ in range(4)] == [2000, 2000, 2000, 999]
+    assert [min(climbing.raise_floors(sweep=True)) for _ in range(4)] == [2060, 2060, 2060, 999]
 
 
 def test_a_sweep_that_is_under_way_does_not_pass_rows_released_behind_it(climbing, topic):
