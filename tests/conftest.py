@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from urllib.parse import urlsplit
 
@@ -140,3 +141,10 @@ def open_db(brokers, new_database):
         yield lambda database, **sections: stack.enter_context(
             contextlib.closing(relay_database(database, brokers, **sections))
         )
+
+
+@pytest.fixture
+def no_automatic_collection():
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,6 +1,5 @@
 """Admin requests about topics, offsets and groups, each with a timeout."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -26,6 +25,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from relay.config import Settings
 from relay.errors import KafkaUnavailable, secrets
+from relay.errors.dropped import DroppedClients
 from relay.kafka.clients import REQUEST_TIMEOUT, build_client, client_properties, explain
 
 T = TypeVar("T")
@@ -58,16 +58,12 @@ class Cluster:
         self._settings = settings
         self._lock = threading.Lock()
         self._admin: AdminClient | None = None
-        self._has_dropped_a_client = False
+        self._dropped = DroppedClients()
         self._causes: list[str] = []
 
     @property
     def admin(self) -> AdminClient:
-        if self._has_dropped_a_client:
-            # A failed future and its traceback form a cycle that keeps the old client, with its threads and
-            # sockets. A daemon that waits out an outage allocates too little to start the collector.
-            self._has_dropped_a_client = False
-            gc.collect()
+        self._dropped.free()
         with self._lock:
             if self._admin is None:
                 causes = self._causes = []
@@ -91,7 +87,8 @@ class Cluster:
             causes = self._causes
             with self._lock:
                 if self._admin is admin:
-                    self._admin, self._has_dropped_a_client = None, True
+                    self._admin = None
+                    self._dropped.add(admin)
             raise KafkaUnavailable("; ".join([f"Kafka: {reason}", *causes])) from None
 
     def ask_coordinator(self, call: str, **arguments: object) -> Any:

@@ -210,5 +210,6 @@ class Supervisor:
 
 def _tune_garbage_collector() -> None:
     """Collects less often. A batch is thousands of short-lived tuples without cycles, so scanning them is wasted."""
+    gc.collect()  # or a client that failed during the start would be kept for ever
     gc.freeze()
     gc.set_threshold(200_000, 10, 10)

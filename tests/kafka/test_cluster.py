@@ -1,6 +1,6 @@
 """Admin requests while Kafka is down."""
 
-import gc
+import weakref
 
 import psutil
 import pytest
@@ -9,13 +9,7 @@ from relay.config import Settings
 from relay.errors import KafkaUnavailable
 from relay.kafka.cluster import Cluster
 from tests.support.proxy import Proxy
-
-
-@pytest.fixture
-def no_automatic_collection():
-    gc.disable()
-    yield
-    gc.enable()
+from tests.support.waiting import wait_until
 
 
 def test_failed_requests_leave_no_clients_behind(brokers, no_automatic_collection):
@@ -30,3 +24,19 @@ def test_failed_requests_leave_no_clients_behind(brokers, no_automatic_collectio
         cluster = Cluster(Settings(kafka={"brokers": f"127.0.0.1:{dead.port}"}), 0.05)
         before = threads_after(2)
         assert threads_after(8) < before + 8  # each client has four
+
+
+def test_a_client_that_outlasts_the_first_collection_is_freed_later(brokers, no_automatic_collection):
+    cluster = Cluster(Settings(kafka={"brokers": brokers}), 30)
+    cycle = [cluster.admin]
+    cycle.append(cycle)
+    dropped = weakref.ref(cluster.admin)
+
+    def time_out(_admin):
+        raise TimeoutError
+
+    with pytest.raises(KafkaUnavailable):
+        cluster.ask(time_out)
+    cluster.ping()
+    del cycle
+    wait_until(lambda: cluster.admin is not None and dropped() is None)

@@ -8,6 +8,7 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, Schema
 
 from relay.config import RegistrySettings, read_secret
 from relay.errors import ConfigError, RegistryUnavailable
+from relay.errors.dropped import DroppedClients
 from relay.errors.text import describe
 from relay.formats.registry.avro import AvroCodec
 from relay.formats.registry.codec import Codec, SchemaText
@@ -36,9 +37,11 @@ class RegistryClient:
         self._settings = settings
         self._client: SchemaRegistryClient | None = self._build()
         self._codecs: dict[int, Codec] = {}
+        self._dropped = DroppedClients()
 
     def codec(self, request: Request) -> Codec:
         """Raises UnusableSchema or RegistryUnavailable."""
+        self._dropped.free()
         try:
             client = self._client = self._client or self._build()
             schema_id = _id_of(client, request) if isinstance(request, Subject) else request
@@ -74,7 +77,9 @@ class RegistryClient:
             hints = {401: "registry.username and its password", 403: "the user's rights", 404: "registry.url"}
             hint = hints.get(error.http_status_code)
             cause = f"HTTP status {error.http_status_code}" + (f". Check {hint}" if hint else "")
-        self._client = None
+        if client := self._client:
+            self._client = None
+            self._dropped.add(client)
         return RegistryUnavailable(f"the schema registry did not give {name}: {cause}")
 
     def _build(self) -> SchemaRegistryClient:
