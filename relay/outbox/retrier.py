@@ -180,6 +180,8 @@ class Retrier:
             except (psycopg.errors.LockNotAvailable, BatchAborted):
                 return None
         else:
+            if len(holds) > 1:  # together they need more than can be fetched in time
+                self._try_heads(lane, holds[:1])
             return None
         assert batch
         if batch.unavailable:

@@ -87,13 +87,14 @@ def outages(publisher):
 class Rig:
     """A publisher's loops in this process, stepped by the test, so that it decides what happens between steps."""
 
-    def __init__(self, database, brokers, retry=None, timeout=60, **outbox):
+    def __init__(self, database, brokers, retry=None, timeout=60, registry=None, **outbox):
         self.database = database
         self.settings = Settings.model_validate(
             {
                 "database": {"url": database.url, "timeout": timeout},
                 "kafka": {"brokers": brokers},
                 "outbox": {"produce_timeout": 30} | outbox,
+                "registry": registry or {},
                 "retry": retry or {"attempts": 1},
             }
         )

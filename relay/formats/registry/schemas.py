@@ -55,7 +55,8 @@ class Schemas:
         self._client = client.RegistryClient(settings)
         self._answers: dict[Request, _Answer] = {}
         self._wanted: dict[Request, float] = {}  # asked for in vain, and when
-        self._confirmed: dict[Subject, _Answer] = {}  # fetched because a payload did not fit
+        self._doubted: set[Request] = set()  # a payload did not fit, and nothing was fetched since
+        self._confirmed: dict[Request, _Answer] = {}  # by the first fetch after that
         self.failure: str | None = None  # while it is set, only `refresh` asks the registry
         self._failed_at = 0.0
         self.last_missed = float("-inf")  # when a schema was last needed during a failure
@@ -78,6 +79,7 @@ class Schemas:
         now, confirmed = time.monotonic(), self._confirmed.get(subject)
         if not (confirmed and confirmed.codec is codec and now - confirmed.at <= _CONFIRMED_FOR):
             self._wanted[subject] = now
+            self._doubted.add(subject)
             raise self._needed(partial(self._confirm, subject))
 
     def _needed(self, fetch: Callable[[], None]) -> SchemaNeeded:
@@ -86,23 +88,25 @@ class Schemas:
         return SchemaNeeded(self.failure, fetch)
 
     def _confirm(self, subject: Subject) -> None:
-        self._confirmed[subject] = self._fetch_unless_down(subject)
+        if subject in self._doubted:
+            self._fetch_unless_down(subject)
 
     def _fetch_unless_answered(self, request: Request, since: float) -> None:
         answer = self._answers.get(request)
         if not (answer and answer.at >= since):
             self._fetch_unless_down(request)
 
-    def _fetch_unless_down(self, request: Request) -> _Answer:
+    def _fetch_unless_down(self, request: Request) -> None:
         if (
             self.failure and time.monotonic() - self._failed_at < _WANTED_FOR
         ):  # longer, nothing calls `refresh`
             self._wanted[request] = self.last_missed = time.monotonic()
             raise RegistryUnavailable(self.failure)
-        return self.fetch(request)
+        self.fetch(request)
 
-    def fetch(self, request: Request) -> _Answer:
+    def fetch(self, request: Request) -> None:
         """Blocks. Raises RegistryUnavailable."""
+        confirms = request in self._doubted
         try:
             codec = self._client.codec(request)
         except UnusableSchema as error:
@@ -114,7 +118,9 @@ class Schemas:
             answer = _Answer(codec, "", time.monotonic())
             self._wanted.pop(request, None)
         self._answers[request] = answer
-        return answer
+        if confirms:
+            self._confirmed[request] = answer
+            self._doubted.discard(request)
 
     def refresh(self) -> None:
         """Fetches what was asked for in vain, and subjects' new versions. Raises RegistryUnavailable if any failed."""

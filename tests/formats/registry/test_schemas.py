@@ -58,7 +58,7 @@ def test_a_misfit_can_be_parked_while_another_subject_fails(cached, monkeypatch)
     monkeypatch.setattr(schemas._client, "codec", refuse_the_other)
     with pytest.raises(SchemaNeeded):
         schemas.get(Subject("other"))
-    for fails in (schemas.refresh, misfit(schemas, subject).fetch, schemas.refresh):
+    for fails in (schemas.refresh, lambda: misfit(schemas, subject).fetch(), schemas.refresh):
         with pytest.raises(RegistryUnavailable):
             fails()
     schemas.confirm_latest(subject, schemas.get(subject))
