@@ -27,12 +27,13 @@ WHERE locktype = 'relation' AND relation = {sequence}::oid AND pid IS DISTINCT F
 
 -- name: possible_floors
 -- For each lane: its floor, how far it is published or held, and whether the read stopped only at its limit of rows.
+-- Rows that all share one id cannot be passed in steps, so there the lane ends.
 -- A stored floor above our horizon was safe for whoever stored it. A sweep starts at `swept`, and so finds a ready
 -- row under a floor. No read starts above the floor, which a release may have dropped meanwhile.
 SELECT generation, {basis}, floors IS NOT NULL, {floors}, found.reached, found.cut_short
 FROM {schema}.outboxes, (
     SELECT array_agg(coalesce(stop.id - 1, l.ceiling) ORDER BY l.lane) AS reached,
-           array_agg(stop.is_ready IS FALSE ORDER BY l.lane) AS cut_short
+           array_agg(stop.is_ready IS FALSE AND stop.id - 1 > l.start ORDER BY l.lane) AS cut_short
     FROM (SELECT lane, least(floor, (%(swept)s::bigint[])[lane + 1]) AS start,
                  greatest(floor, %(horizon)s::bigint) AS ceiling
           FROM generate_series(0, {last_lane}) AS lane, coalesce({floors}[lane + 1], {bottom}) AS floor OFFSET 0) l

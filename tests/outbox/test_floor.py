@@ -166,6 +166,7 @@ def climbing(keeper, rig, database, monkeypatch):
     """One aggregate's 2,060 rows wait for a missing topic, and the keeper passes 300 of them at a time."""
     monkeypatch.setattr(floors, "_STEP_ROWS", 300)
     monkeypatch.setattr(floors, "_LONGEST_CLIMB", 0)
+    monkeypatch.setattr(floors, "_LONGEST_SWEEP_TURN", 0)
     insert_many(database, 2060, aggregates=1)
     keeper.outbox.start_publishing(rig.health)
     with keeper.conn.atomic(None):
@@ -189,6 +190,33 @@ def test_a_sweep_goes_on_where_it_stopped_and_keeps_the_floor_meanwhile(climbing
     )
     database.execute("UPDATE outbox SET aggregate_id = %s WHERE id = 1000", [other])
     assert [min(climbing.raise_floors(sweep=True)) for _ in range(4)] == [2060, 2060, 2060, 999]
+
+
+def test_a_long_sweep_of_one_lane_does_not_hold_up_the_others(climbing, database, monkeypatch):
+    [lane] = database.column("SELECT lane FROM relay.outbox_holds")
+    for _ in range(7):
+        climbing.raise_floors()
+    climbing.raise_floors(sweep=True)
+    database.execute("UPDATE outbox SET aggregate_id = 'in another lane' WHERE id = 5")
+    monkeypatch.setattr(floors, "_LONGEST_SWEEP_INTERVAL", 0)
+    found = [climbing.raise_floors(sweep=True) for _ in range(2)][-1]
+    assert (min(found), found[lane % LANES]) == (4, 2060)
+
+
+def test_a_sweep_that_loses_a_race_finds_the_row_again(climbing, database, monkeypatch):
+    for _ in range(7):
+        climbing.raise_floors()
+    database.execute("UPDATE outbox SET aggregate_id = 'in another lane' WHERE id = 5")
+    run = Connection.run
+
+    def lose_the_race(conn, query, **parameters):
+        if "floors" in parameters:
+            monkeypatch.setattr(Connection, "run", run)
+            database.execute("UPDATE relay.outboxes SET generation = generation + 2")
+        return run(conn, query, **parameters)
+
+    monkeypatch.setattr(Connection, "run", lose_the_race)
+    assert [min(climbing.raise_floors(sweep=True)) for _ in range(2)] == [2060, 4]
 
 
 def test_a_sweep_that_is_under_way_does_not_pass_rows_released_behind_it(climbing, topic):

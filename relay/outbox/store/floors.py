@@ -16,7 +16,7 @@ from relay.postgres.queries import Queries
 _WORTH_WRITING = 256
 # Of each lane, in one statement. Unbounded, it would time out on a large held backlog, and so would every poll.
 _STEP_ROWS = 1000
-_LONGEST_CLIMB = 0.5
+_LONGEST_CLIMB, _LONGEST_SWEEP_TURN = 0.5, 0.05
 _TOP = 2**63 - 1
 _SWEEP_SHARE, _UNFINISHED_SWEEP_SHARE = 0.01, 0.1
 _SHORTEST_SWEEP_INTERVAL, _LONGEST_SWEEP_INTERVAL = 5.0, 60.0
@@ -25,24 +25,34 @@ _SAMPLE_INTERVAL = 0.25
 _LONGEST_SAMPLE_GAP = 2.0
 
 
-class Sweep:
+def _next_positions(reached: list[int], cut_short: list[bool], finished: int) -> list[int]:
+    return [id if more else finished for id, more in zip(reached, cut_short, strict=True)]
+
+
+class FloorSweep:
     """When the read from the bottom next goes on, and how far it has come. It outlives a connection."""
 
     def __init__(self) -> None:
         self.due = 0.0
         self.positions = [BOTTOM] * LANES
-        self._seconds = 0.0
+        self._seconds, self._began = 0.0, time.monotonic()
 
     def advance(self, started: float, reached: list[int], cut_short: list[bool]) -> None:
         took = time.monotonic() - started
         self._seconds += took
         if any(cut_short):
-            self.positions = [id if more else _TOP for id, more in zip(reached, cut_short, strict=True)]
+            finished = _TOP
+            if (
+                started >= self._began + _LONGEST_SWEEP_INTERVAL
+            ):  # one lane's backlog must not hold up the rest
+                finished, self._began = BOTTOM, started
+            self.positions = _next_positions(reached, cut_short, finished)
             self.due = started + took / _UNFINISHED_SWEEP_SHARE
             return
         # Not too seldom: a sweep is the first to visit the dead rows that `BacklogFloors` passed since the last.
         interval = min(max(self._seconds / _SWEEP_SHARE, _SHORTEST_SWEEP_INTERVAL), _LONGEST_SWEEP_INTERVAL)
-        self.due, self.positions, self._seconds = started + interval, [BOTTOM] * LANES, 0.0
+        self.due = self._began = started + interval
+        self.positions, self._seconds = [BOTTOM] * LANES, 0.0
 
 
 class Floors:
@@ -51,7 +61,7 @@ class Floors:
     def __init__(self, conn: Connection, queries: Queries, begin: bytes) -> None:
         self._conn, self.queries, self._begin = conn, queries, begin
         self._horizon = Horizon(conn, queries)
-        self.sweep = Sweep()
+        self.sweep = FloorSweep()
         self._behind = True  # some floor is below the horizon
 
     def may_rise(self) -> bool:
@@ -59,12 +69,14 @@ class Floors:
         return self._behind or time.monotonic() >= self.sweep.due or not self._horizon.is_at_end()
 
     def raise_floors(self) -> None:
-        """Takes at most one step of a sweep, and then passes held rows for as long as `_LONGEST_CLIMB`."""
+        """Gives a sweep that is due its turn, and then passes held rows for as long as `_LONGEST_CLIMB`."""
         self._horizon.advance()
         started = time.monotonic()
         if started >= self.sweep.due:
             self.sweep.due = started + _LONGEST_SWEEP_INTERVAL  # if it times out, other work gets its turn
             reached, cut_short = self._step(self.sweep.positions)
+            while any(cut_short) and time.monotonic() < started + _LONGEST_SWEEP_TURN:
+                reached, cut_short = self._step(_next_positions(reached, cut_short, _TOP))
             self.sweep.advance(started, reached, cut_short)
             if not any(cut_short):
                 return
@@ -72,7 +84,7 @@ class Floors:
             pass
 
     def _step(self, swept: list[int] | None) -> tuple[list[int], list[bool]]:
-        """Returns how far each lane was read, and whether it has more held rows to pass."""
+        """Returns how far each lane was read, and whether it must be read on from there."""
         conn, horizon, queries = self._conn, self._horizon, self.queries
         with conn.atomic(self._begin):
             [(generation, basis, stored, valid, reached, cut_short)] = conn.run(
@@ -88,7 +100,10 @@ class Floors:
             moves = [new - old for new, old in zip(possible, current, strict=True)]
             worthwhile = min(moves) < 0 or max(moves) >= _WORTH_WRITING or (stored and valid is None)
             if worthwhile and basis == horizon.basis:
-                conn.run(queries["store_floors"], floors=possible, basis=basis, generation=generation)
+                values = {"floors": possible, "basis": basis, "generation": generation}
+                if not conn.run(queries["store_floors"], **values).rowcount:
+                    # Another keeper was faster, so a ready row that is under a floor must be found again.
+                    cut_short = [more or move < 0 for more, move in zip(cut_short, moves, strict=True)]
         return reached, cut_short
 
 
