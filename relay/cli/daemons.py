@@ -87,7 +87,7 @@ def _serve(
             connection_parameters(settings.database)
         cluster = Cluster(settings)
         with suppress(Unavailable):  # a token source that is down is waited out
-            _ = cluster.admin  # the client checks its properties
+            cluster.check_properties()
         services: list[Service] = publishing_services(settings, cluster, drain=drain) if publishes else []
         for name in sinks:
             services.append(

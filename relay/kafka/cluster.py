@@ -76,6 +76,10 @@ class Cluster:
                 self._admin = build_client(AdminClient, self._settings, required)
             return self._admin
 
+    def check_properties(self) -> None:
+        """Raises ConfigError if the client refuses them."""
+        _ = self.admin  # in a caller's variable, it would outlive its replacement
+
     def ask(self, request: Callable[[AdminClient], T]) -> T:
         admin = self.admin
         try:
@@ -93,7 +97,7 @@ class Cluster:
 
     def ask_coordinator(self, call: str, **arguments: object) -> Any:
         """Runs a function of `coordinator` in a child process. No request about a group may go through `ask`."""
-        _ = self.admin  # bad properties raise ConfigError here, where the child would only fail
+        self.check_properties()  # the child would only fail
         properties = client_properties(self._settings, {"allow.auto.create.topics": False})
         tokens = properties.pop("oauth_cb", None)
         request = {"call": call, "arguments": arguments, "timeout": self.timeout, "properties": properties}

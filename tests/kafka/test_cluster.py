@@ -1,6 +1,8 @@
 """Admin requests while Kafka is down."""
 
+import contextlib
 import weakref
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,3 +42,20 @@ def test_a_client_that_outlasts_the_first_collection_is_freed_later(brokers, no_
     cluster.ping()
     del cycle
     wait_until(lambda: cluster.admin is not None and dropped() is None)
+
+
+def test_a_daemon_does_not_keep_its_first_client(relay, database, brokers):
+    def admin_threads():
+        """librdkafka gives each admin client one thread of this name."""
+        found = set()
+        for name in Path(f"/proc/{daemon.pid}/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                found |= {name} if name.read_text() == "rdk:bg\n" else set()
+        return found
+
+    with Proxy(int(brokers.rpartition(":")[2])) as dead:
+        dead.cut()
+        relay.brokers = f"127.0.0.1:{dead.port}"
+        daemon = relay.start("publish", database=database)
+        first = daemon.wait_for(admin_threads)
+        daemon.wait_for(lambda: not first & admin_threads())
