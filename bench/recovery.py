@@ -1,7 +1,7 @@
 """How soon events flow again after each fault, with the default timeouts, against the bounds in the manual.
 
 Each scene has a database, a topic and daemons of its own, and mostly waits. So they all run at once, except
-that a broker's restart, which needs the processor, comes last.
+that brokers' restarts, which need the processor, come last.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psycopg
-from confluent_kafka.admin import NewPartitions
+from confluent_kafka.admin import NewPartitions, NewTopic
 
 from relay.sandbox import Kafka
 from tests.chaos.hosts import HostPair
@@ -184,6 +184,26 @@ def topic_missing(side):
 
 
 @contextlib.contextmanager
+def table_missing(side):
+    side.database.execute("ALTER TABLE outbox RENAME TO elsewhere")
+    yield
+    side.database.execute("ALTER TABLE elsewhere RENAME TO outbox")
+
+
+@contextlib.contextmanager
+def leader_missing(broker, side):
+    """The partition's only replica is on `broker`. The outage begins once the publisher has noticed."""
+    topic, [daemon] = unique_name(), side.relay.processes
+    side.topics.admin.create_topics([NewTopic(topic, 1, replica_assignment=[[broker.id]])])[topic].result(60)
+    side.wait(side.probe(topic))
+    broker.kill()
+    ids = side.probe(topic)
+    daemon.wait_for_log("waiting", topic=topic)
+    yield ids
+    broker.start()
+
+
+@contextlib.contextmanager
 def row_locked(side):
     [daemon] = side.relay.processes
     with psycopg.connect(side.database.url) as conn:
@@ -237,6 +257,19 @@ def publisher_frozen(side, ready):
         yield side.wait(side.probe()) - frozen
         victim.kill()
         victim = successor
+
+
+def publisher_vanishes(side, ready):
+    """It dies in a batch, and PostgreSQL is not told."""
+    link = side.enter_context(Proxy(side.database.port))
+    side.url = side.database.url_through(link.port)
+    victim, side.url = side.start(), side.database.url
+    ready()
+    vanished = side.freeze_in_a_batch(victim)
+    link.silence()
+    victim.kill()
+    side.launch()
+    yield side.wait(side.probe()) - vanished
 
 
 def postgres_silent(side, ready):
@@ -302,6 +335,17 @@ def partition_added(side, ready):
         yield side.wait(side.probe([count - 1])) - added
 
 
+def matching_topic_created(side, ready):
+    prefix = side.topic
+    side.launch(topics=[f"{prefix}*"])
+    side.wait(side.probe())
+    ready()
+    for number in range(3):
+        created = time.monotonic()
+        side.topic = side.topics.create(f"{prefix}-{number}", partitions=2)
+        yield side.wait(side.probe()) - created
+
+
 class KafkaOutages:
     """A scene that a publisher and a sink play together, since they share the broker."""
 
@@ -332,6 +376,8 @@ def _outages(fault):
 SCENES = (
     ("A publisher is killed", 0.1, Publishing, publisher_killed),
     ("A publisher freezes", 15, Publishing, publisher_frozen),
+    ("A publisher's host vanishes", 15, Publishing, publisher_vanishes),
+    ("The table is missing", 5, Publishing, partial(after_server_outages, fault=table_missing)),
     ("PostgreSQL is read-only", 5, Publishing, _outages(read_only)),
     ("A right is missing", 5, Publishing, _outages(right_revoked)),
     ("The first of two hosts goes silent", 20 + 5, Publishing, postgres_silent),
@@ -344,6 +390,7 @@ SCENES = (
     ("The first of two hosts goes silent", 30 + 5, Sinking, postgres_silent),
     ("The answer to a COMMIT is lost", 5, Sinking, commit_unanswered),
     ("A partition is added", 5 + REBALANCE, Sinking, partition_added),
+    ("A matching topic is created", 2 + REBALANCE, Sinking, matching_topic_created),
 )
 KAFKA_BOUNDS = {Publishing: 10, Sinking: 5}
 
@@ -387,3 +434,7 @@ def bounds(lab, report):
         plays += on_own_broker("Kafka is silent", KafkaOutages(links[0].silence, links[0].restore))
         play(plays)
         play(on_own_broker("Kafka is down", KafkaOutages(kafka.brokers[0].kill, kafka.brokers[0].start)))
+
+        three = stack.enter_context(Kafka(3))
+        scene = _outages(partial(leader_missing, three.brokers[-1]))
+        play([("A partition has no leader", 6, new(Publishing, three.bootstrap), scene)])
