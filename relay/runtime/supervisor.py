@@ -1,6 +1,5 @@
 """Runs each loop on a thread, keeps it going through outages, and stops it all within the grace period."""
 
-import gc
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ from relay.errors.text import describe
 from relay.kafka.clients import half_poll_interval
 from relay.kafka.cluster import Cluster
 from relay.runtime import http, metrics
+from relay.runtime.garbage import pace_collector
 from relay.runtime.loop import Delegating, Loop, Outage, Service
 from relay.runtime.probes import probes
 from relay.runtime.systemd import Notifier
@@ -120,7 +120,7 @@ class Supervisor:
             signal.signal(number, lambda received, _frame: self._signals.append(received))
         metrics.start_process()
         http.serve(self._settings, health=self._stalled_loops, readiness=self._silent_servers)
-        _tune_garbage_collector()
+        pace_collector()
         # A thread whose I/O has finished waits at most this long for the GIL.
         sys.setswitchinterval(0.001)
         watch = _Drain("drain", self._services)
@@ -206,10 +206,3 @@ class Supervisor:
 
     def _silent_servers(self) -> list[str]:
         return [f"{probe.dependency} does not answer" for probe in self._probes if not probe.up]
-
-
-def _tune_garbage_collector() -> None:
-    """Collects less often. A batch is thousands of short-lived tuples without cycles, so scanning them is wasted."""
-    gc.collect()  # or a client that failed during the start would be kept for ever
-    gc.freeze()
-    gc.set_threshold(200_000, 10, 10)
