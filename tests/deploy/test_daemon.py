@@ -240,3 +240,23 @@ def test_the_manuals_budget_of_connections_is_what_the_server_sees(relay, databa
             lambda loop=loop: daemon.metric("relay_last_cycle_timestamp_seconds", loop=loop) > since
         )
     daemon.wait_for(as_budgeted, what=f"{expected} connections")
+
+
+LITTERING = """
+import pathlib, weakref
+
+class Cycle:
+    pass
+
+def handle(event, conn):
+    cycle = Cycle()
+    cycle.itself = cycle
+    weakref.finalize(cycle, pathlib.Path(__file__).with_name("freed").touch)
+"""
+
+
+def test_garbage_in_a_cycle_is_freed_although_there_is_little_of_it(relay, database, topics, topic):
+    (relay.folder / "littering.py").write_text(LITTERING)
+    topics.produce(topic, [{"key": b"A", "value": b"{}"}])
+    settings = {"sinks": {(name := unique_name()): {"topics": [topic], "python": "littering:handle"}}}
+    relay.start("sink", name, database=database, settings=settings).wait_for((relay.folder / "freed").exists)
