@@ -27,6 +27,7 @@ POSTGRES = {
     "max_wal_size": "16GB",
     "checkpoint_timeout": "1h",
     "max_replication_slots": 40,
+    "max_connections": 250,  # the recovery scenes run side by side
 }
 BROKER = {
     "auto.create.topics.enable": False,

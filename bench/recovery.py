@@ -401,6 +401,9 @@ def bounds(lab, report):
         barrier = threading.Barrier(len(plays), timeout=_PATIENCE)
         with ThreadPoolExecutor(len(plays)) as pool:
             tries = [pool.submit(list, scene(side, barrier.wait)) for _, _, side, scene in plays]
+        for each in tries:
+            with contextlib.suppress(threading.BrokenBarrierError):  # which only follows from another error
+                each.result()
         for (fault, bound, side, _), seconds in zip(plays, tries, strict=True):
             name = f"{'Publisher' if isinstance(side, Publishing) else 'Sink'}: {fault}"
             lab.say(f"{name}: {', '.join(f'{each:.2f}' for each in seconds.result())} s")
