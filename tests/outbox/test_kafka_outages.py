@@ -127,10 +127,11 @@ def test_unreachable_at_start_and_silent_later(relay, kafka, cluster, database):
         assert (holds(database), database.value(LANES_HELD)) == ({}, 0)
         each_link(kafka, Proxy.restore)
         publisher.wait_for(lambda: not publisher.metric("relay_outage") and cluster.count(topic))
+        # The first rounds may have left the topic waiting. Then no worker would send, or meet the silence.
+        publisher.wait_for(lambda: not holds(database))
 
-        each_link(
-            kafka, lambda proxy: proxy.silence(requests=False)
-        )  # so a round is stored without its answer
+        # A round is then stored without its answer.
+        each_link(kafka, lambda proxy: proxy.silence(requests=False))
         workers = ("publisher-1", "publisher-2")
         publisher.wait_for(lambda: any(publisher.metric("relay_outage", loop=loop) for loop in workers))
         publisher.wait_for(lambda: not database.value(LANES_HELD))
