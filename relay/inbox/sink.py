@@ -78,11 +78,14 @@ class Sink:
 
     def step(self) -> float:
         """Polls Kafka, applies a batch on the writer's thread, and commits the stored offsets to the group."""
+        is_joining = self.member is None
         member = self.member or self._join()
         if self.stalled:
             raise KafkaUnavailable("Kafka: the consumer makes no progress, and is built again")
         if self.topics is not None:
             member.subscribe(self.topics)
+        if is_joining:
+            member.await_admission()
         self._replace_hung_thread()
         self._finish_job(member)
         fetched = self._poll(member)

@@ -26,6 +26,7 @@ log = structlog.get_logger()
 
 _FETCH_COUNT = 500
 _LEAVE_TIMEOUT = 5.0
+_ADMISSION_TIME = 3.0
 _REPOSITION_DELAY = 1.0
 # How long the buffer may stay full before the partitions are paused, so that polling can go on.
 _FULL_BEFORE_PAUSE = 1.0
@@ -119,6 +120,16 @@ class Member:
         if not self.topics:  # the time without a topic was neither a stall nor a rebalance
             self.last_progress = self._rebalancing_since = time.monotonic()
         self.topics = topics
+
+    def await_admission(self) -> None:
+        """Polls briefly for the group's answer, where it may refuse an instance id that is still in use.
+
+        Otherwise the step that joins would count as the end of that outage.
+        """
+        own, deadline = self._properties, time.monotonic() + _ADMISSION_TIME
+        if self.topics and own.get("group.protocol") == "consumer" and "group.instance.id" in own:
+            while not self.has_joined and time.monotonic() < deadline:
+                self.fetch(0.1, 1)
 
     def poll(self, wait: float, surplus: float) -> bool:
         """Fills the buffer up to one batch, less a `surplus` that is still to return. Returns whether records came.

@@ -95,6 +95,8 @@ def test_a_duplicate_instance_id_waits_under_the_consumer_protocol(scene):
     newer = scene.start(**options)
 
     assert "'twin'" in newer.wait_for_log("outage", loop=f"sink-{scene.name}")["error"]
+    newer.wait_for(lambda: newer.metric("relay_errors_total", kind="kafka") >= 4)
+    assert not newer.logs("outage_over", loop=f"sink-{scene.name}")
     assert older.stop() == 0
     scene.send(40)
     scene.finish()
