@@ -10,8 +10,8 @@ _INTERVAL = 3.0
 class DroppedClients:
     """An error and its traceback often form a cycle, which keeps the client that raised it.
 
-    A daemon that waits out an outage allocates too little to start the collector. Nor can the client be closed,
-    since another thread may still be using it.
+    A command that waits out an outage allocates too little to start the collector, and only daemons run it by the
+    clock. Nor can the client be closed, since another thread may still be using it.
     """
 
     def __init__(self) -> None:

@@ -42,9 +42,8 @@ class FloorSweep:
         self._seconds += took
         if any(cut_short):
             finished = _TOP
-            if (
-                started >= self._began + _LONGEST_SWEEP_INTERVAL
-            ):  # one lane's backlog must not hold up the rest
+            # One lane's backlog must not hold up the rest.
+            if started >= self._began + _LONGEST_SWEEP_INTERVAL:
                 finished, self._began = BOTTOM, started
             self.positions = _next_positions(reached, cut_short, finished)
             self.due = started + took / _UNFINISHED_SWEEP_SHARE
